@@ -1,0 +1,13 @@
+"""The failures that a user is told about in a sentence, with no traceback."""
+
+
+class BurnishError(Exception):
+    """A run could not go on. The message names the cause and the fix."""
+
+    exit_status = 1
+
+
+class InputError(BurnishError):
+    """A setting, file, model or reward cannot be used as given."""
+
+    exit_status = 2

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Tiny models gain nothing from threads, and test workers would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a random two-layer Llama with a byte-level chat tokenizer."""
+    from tiny import save_tiny_model
+
+    return str(save_tiny_model(tmp_path_factory.mktemp("tiny-llama")))
