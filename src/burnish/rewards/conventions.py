@@ -1,0 +1,110 @@
+"""The two ways to call a reward function: once per batch as TRL does, or once per sample."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from burnish.errors import InputError
+from burnish.rewards.calls import LOGGERS, Call
+from burnish.rewards.samples import Sample
+
+_BATCH_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", *LOGGERS}
+_SAMPLE_KEYWORDS = {"prompt", "completion", "completion_ids", "trainer_state", *LOGGERS}
+
+
+class RewardFunction:
+    """A callable, and what its signature asks for."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function = function
+        parameters = _parameters(function, name)
+        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        # A column must not replace a value that the user fixed.
+        self._fixed = set(function.keywords) if isinstance(function, functools.partial) else set()
+        self._named = {each.name for each in named}
+        self._takes_anything = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._per_sample = "completion" in self._named
+
+        given = _SAMPLE_KEYWORDS if self._per_sample else _BATCH_KEYWORDS
+        self.columns = [each.name for each in named if each.default is each.empty and each.name not in given]
+        if not any(map(self._takes, ("completion", "completions", "completion_ids"))):
+            raise InputError(
+                f"The reward '{name}' never sees the completion. Name a parameter `completion` to be "
+                "called once per sample, or `completions` to be called once per batch."
+            )
+        if mixed := sorted(set(self.columns) & (_BATCH_KEYWORDS | _SAMPLE_KEYWORDS)):
+            raise InputError(
+                f"The reward '{name}' cannot be given `{mixed[0]}`. Take `prompt` and `completion` to be "
+                "called once per sample, or `prompts` and `completions` to be called once per batch."
+            )
+
+    def calls(self, samples: Sequence[Sample], trainer_state: Any) -> list[Call]:
+        """The calls that score the samples. Their arguments are copies, so a function may change them."""
+        loggers = tuple(filter(self._takes, LOGGERS))
+        state = {"trainer_state": _copy_state(trainer_state)} if self._takes("trainer_state") else {}
+        if self._per_sample:
+            parts = [(range(row, row + 1), self._for_sample(sample)) for row, sample in enumerate(samples)]
+        else:
+            parts = [(range(len(samples)), self._for_batch(samples))] if samples else []
+        return [
+            Call(self.function, arguments | state, loggers, rows, self._per_sample)
+            for rows, arguments in parts
+        ]
+
+    def _takes(self, keyword: str) -> bool:
+        return keyword not in self._fixed and (self._takes_anything or keyword in self._named)
+
+    def _copies(self, offered: dict[str, Any]) -> dict[str, Any]:
+        return {key: copy.deepcopy(value) for key, value in offered.items() if self._takes(key)}
+
+    def _for_sample(self, sample: Sample) -> dict[str, Any]:
+        offered = dict.fromkeys(self.columns) | _other_columns(sample, _SAMPLE_KEYWORDS)
+        offered |= {"prompt": sample.columns["prompt"], "completion": sample.text}
+        return self._copies(offered) | self._ids(list(sample.ids))
+
+    def _for_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        rows = []
+        for sample in samples:
+            prompt = sample.columns["prompt"]
+            reply = (
+                sample.text if isinstance(prompt, str) else [{"role": "assistant", "content": sample.text}]
+            )
+            offered = dict.fromkeys(self.columns) | _other_columns(sample, _BATCH_KEYWORDS | _SAMPLE_KEYWORDS)
+            rows.append(self._copies(offered | {"prompts": prompt, "completions": reply}))
+        keys = dict.fromkeys(key for row in rows for key in row)
+        ids = self._ids([list(sample.ids) for sample in samples])
+        return {key: [row.get(key) for row in rows] for key in keys} | ids
+
+    def _ids(self, ids: list[Any]) -> dict[str, Any]:
+        return {"completion_ids": ids} if self._takes("completion_ids") else {}
+
+
+def _other_columns(sample: Sample, reserved: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in sample.columns.items() if key not in reserved}
+
+
+def _parameters(function: Any, name: str) -> list[inspect.Parameter]:
+    if hasattr(function, "save_pretrained"):
+        raise InputError(f"The reward '{name}' is a model. Save it with its tokenizer and give model:FOLDER.")
+    if inspect.isclass(function):
+        raise InputError(f"The reward '{name}' is a class. Give an instance of it, or a function.")
+    if not callable(function):
+        raise InputError(f"The reward '{name}' is of type {type(function).__name__}, not a function.")
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The reward '{name}' has no signature. Wrap it in a Python function.") from error
+    if any(each.kind is each.POSITIONAL_ONLY and each.default is each.empty for each in parameters):
+        raise InputError(
+            f"The reward '{name}' has positional-only parameters; rewards are called by keyword."
+        )
+    return parameters
+
+
+def _copy_state(state: Any) -> Any:
+    history = getattr(state, "log_history", None)
+    # The history grows with every step and its rows are flat, so it is spared the slow deep copy.
+    copied = {id(history): [dict(row) for row in history]} if isinstance(history, list) else {}
+    return copy.deepcopy(state, copied)
