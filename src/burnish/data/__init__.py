@@ -1,0 +1,21 @@
+"""From a user's file or rows to checked rows, their order and their token ids."""
+
+from burnish.data.holdout import split_holdout
+from burnish.data.loading import open_table
+from burnish.data.messages import prompt_text
+from burnish.data.order import Order
+from burnish.data.rendering import Renderer
+from burnish.data.shapes import PROMPTS, Shape
+from burnish.data.table import Row, Table
+
+__all__ = [
+    "PROMPTS",
+    "Order",
+    "Renderer",
+    "Row",
+    "Shape",
+    "Table",
+    "open_table",
+    "prompt_text",
+    "split_holdout",
+]

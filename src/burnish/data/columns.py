@@ -1,0 +1,57 @@
+"""Finds the wanted columns among those that a source has."""
+
+import re
+import shlex
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+
+from burnish.errors import InputError
+
+_SPACING = re.compile(r"[\s_\-\u200b\ufeff]+")
+
+
+def loose(name: str) -> str:
+    """A column name without its case and spacing."""
+    return _SPACING.sub("", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def match_columns(
+    found: Collection[str], wanted: Iterable[str], renames: Mapping[str, str], where: str
+) -> dict[str, str]:
+    """Map each column of the table to the source's column that fills it."""
+    renamed = {name: match for name, old in renames.items() if (match := _find(old, found, where))}
+    rest = [column for column in found if column not in renamed.values()]
+    matched = renamed | {
+        name: match for name in wanted if name not in renamed and (match := _find(name, rest, where))
+    }
+    others = (column for column in found if column not in matched and column not in matched.values())
+    return matched | {column: column for column in others}
+
+
+def _find(name: str, found: Collection[str], where: str) -> str | None:
+    if name in found:
+        return name
+    matches = [column for column in found if loose(column) == loose(name)]
+    if len(matches) > 1:
+        raise InputError(
+            f"{where}: the columns {_listed(matches)} could each be {name!r}. Rename or remove all but one."
+        )
+    return matches[0] if matches else None
+
+
+def missing_column(
+    name: str, found: Collection[str], renames: Mapping[str, str], where: str, needed_by: str | None = None
+) -> InputError:
+    sought = f"{renames[name]!r} or {name!r}" if name in renames else repr(name)
+    reason = f", which {needed_by} needs" if needed_by else ""
+    unused = [column for column in found if loose(column) not in {"prompt", *map(loose, renames.values())}]
+    likely = [column for column in unused if loose(column) not in {"id", "index", "answer"}]
+    example = shlex.quote(f"{name}={next(iter(likely or unused), 'NAME')}")
+    return InputError(
+        f"{where} has no column {sought}{reason}. Columns found: {_listed(found)}. "
+        f"If it goes by another name, give that name, as in --column {example}"
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"

@@ -1,0 +1,103 @@
+"""Reads a source once, checks every row against a shape, and keeps the result as a table."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.data.columns import match_columns, missing_column
+from burnish.data.messages import CellError, parse_message_list
+from burnish.data.shapes import Layout, Shape
+from burnish.data.sources import Source, Stream, open_stream
+from burnish.data.table import RowStore, Table
+from burnish.errors import InputError
+
+
+def open_table(
+    source: Source,
+    shape: Shape,
+    *,
+    renames: Mapping[str, str] = {},
+    required: Mapping[str, str] = {},
+    name: str | None = None,
+) -> Table:
+    """Read and check every row of a file, a list of dicts or a `datasets.Dataset`.
+
+    `renames` maps a wanted column to the source's name for it. `required` maps further columns that
+    must exist to who needs them. `name` stands for the source in messages.
+    """
+    wanted = tuple(dict.fromkeys([*shape.columns, *renames, *required]))
+    stream = open_stream(source, name, (*wanted, *renames.values()))
+    checker = _RowChecker(stream, shape, wanted, renames)
+    store = RowStore(stream.unit)
+    for number, record in stream.records:
+        cells = checker.check(number, record)
+        try:
+            store.append(number, cells)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise _unstorable(cells, error, stream.where(number)) from None
+    if not store:
+        raise InputError(f"{stream.name} has no rows. Give it at least one.")
+    for column in (*required, *renames):
+        if column not in checker.columns:
+            raise missing_column(column, checker.found, renames, stream.name, required.get(column))
+    return Table(stream.name, tuple(checker.columns), store, range(len(store)))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How to read the records that have one set of keys."""
+
+    origins: dict[str, str]
+    layout: Layout
+
+
+class _RowChecker:
+    """Renames and normalises records, and gathers the column names that they bring."""
+
+    def __init__(
+        self, stream: Stream, shape: Shape, wanted: tuple[str, ...], renames: Mapping[str, str]
+    ) -> None:
+        self.found: dict[str, None] = {}
+        self.columns: dict[str, None] = {}
+        self._stream, self._shape, self._wanted, self._renames = stream, shape, wanted, renames
+        self._plans: dict[tuple[str, ...], _Plan] = {}
+
+    def check(self, number: int, record: dict[str, Any]) -> dict[str, Any]:
+        keys = tuple(record)
+        if (plan := self._plans.get(keys)) is None:
+            plan = self._plans[keys] = self._make_plan(keys, self._stream.where(number))
+        cells = {column: record[origin] for column, origin in plan.origins.items()}
+        for column, normalise in plan.layout.items():
+            cell = cells[column]
+            try:
+                cells[column] = normalise(parse_message_list(cell) if self._stream.text_only else cell)
+            except CellError as error:
+                where = self._stream.where(number)
+                raise InputError(f"{where}: column {plan.origins[column]!r} {error}") from None
+        return cells
+
+    def _make_plan(self, keys: tuple[str, ...], where: str) -> _Plan:
+        origins = match_columns(keys, self._wanted, self._renames, where)
+        self.found.update(dict.fromkeys(keys))
+        self.columns.update(dict.fromkeys(origins))
+        layout = self._shape.recognise(origins)
+        if missing := [column for column in layout if column not in origins]:
+            raise missing_column(missing[0], keys, self._renames, where)
+        return _Plan(origins, layout)
+
+
+def _unstorable(cells: Mapping[str, Any], error: Exception, where: str) -> InputError:
+    for column, cell in cells.items():
+        try:
+            json.dumps({column: cell}, ensure_ascii=False, allow_nan=False).encode()
+        except UnicodeEncodeError:
+            return InputError(f"{where}: column {column!r} holds half of a Unicode character. Remove it.")
+        except ValueError:
+            return InputError(
+                f"{where}: column {column!r} holds NaN or infinity, which JSON cannot hold. "
+                "Write null (None in Python) for a missing value."
+            )
+        except (TypeError, RecursionError):
+            break
+    return InputError(f"{where} cannot be saved as JSON ({error}). Use text, numbers, lists and dicts.")

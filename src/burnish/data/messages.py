@@ -1,0 +1,75 @@
+"""Cells that hold text or a list of role/content messages."""
+
+import ast
+import json
+import re
+from typing import Any
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+_STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool"}
+_MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{.*?["'“](role|content)["'”]\s*:""", re.DOTALL)
+
+
+class CellError(ValueError):
+    """What is wrong with a cell, worded to follow "column 'x'". The caller knows the row."""
+
+
+def text_or_messages(cell: Any) -> Prompt:
+    """Check a cell that must say something, and return it in standard form."""
+    if isinstance(cell, str) and cell.strip():
+        return cell
+    if cell is None or cell == [] or isinstance(cell, str):
+        raise CellError("is empty. Fill it in or remove the row.")
+    if not isinstance(cell, list):
+        raise CellError(f"holds {cell!r:.60}. It must be text or a list of messages such as [{_EXAMPLE}].")
+    messages = [_message(item, number) for number, item in enumerate(cell, 1)]
+    if not prompt_text(messages).strip():
+        raise CellError("has an empty message where the request should be. Fill it in or remove the row.")
+    return messages
+
+
+def _message(item: Any, number: int) -> Message:
+    if not isinstance(item, dict) or not isinstance(item.get("role"), str) or not item["role"].strip():
+        raise CellError(f"has no role in message {number}: {item!r:.60}. Write messages as {_EXAMPLE}.")
+    # Arrow gives every message the keys of all the others, filled with None.
+    message = {key: value for key, value in item.items() if value is not None}
+    if (role := message["role"].strip().lower()) in _STANDARD_ROLES:
+        message["role"] = role
+    content = message.get("content", "" if message.get("tool_calls") else None)
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        # Most templates would print a list of parts as Python source.
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise CellError(f"has no text content in message {number}. Write messages as {_EXAMPLE}.")
+    return {**message, "content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def parse_message_list(cell: str) -> Any:
+    """The message list written in a spreadsheet cell, or the cell itself if it is ordinary text."""
+    if not _MESSAGE_LIST_START.match(cell) or not cell.rstrip().endswith(("]", "}")):
+        return cell
+    try:
+        return json.loads(cell, strict=False)
+    except (ValueError, RecursionError) as error:
+        try:
+            # pandas writes a list into a cell as a Python literal.
+            return ast.literal_eval(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise CellError(
+                f"looks like a message list but is not valid JSON ({error}). Write it as [{_EXAMPLE}]."
+            ) from None
+
+
+def prompt_text(prompt: Prompt) -> str:
+    """A short readable form of a prompt: the text, or the last user message."""
+    if isinstance(prompt, str):
+        return prompt
+    from_user = [message for message in prompt if message["role"] == "user"]
+    return (from_user or prompt)[-1]["content"]

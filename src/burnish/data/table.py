@@ -1,0 +1,99 @@
+"""Checked rows, kept as compact JSON and decoded one at a time."""
+
+import hashlib
+import json
+import os
+import tempfile
+import threading
+import weakref
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+_MEMORY_BYTES = 32 << 20
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int  # Place among the rows of its source, from 0; the same in every view.
+    where: str
+    columns: dict[str, Any]
+
+
+class RowStore:
+    """Rows by index. Past 32 MiB they move to a temporary file, leaving 16 bytes a row in memory."""
+
+    def __init__(self, unit: str) -> None:
+        self.unit = unit
+        self.numbers = array("q")
+        self._offsets = array("q", [0])
+        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115 (lives as long as the store)
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def append(self, number: int, cells: Mapping[str, Any]) -> None:
+        """Add a row, before any is read. Raises ValueError or TypeError for what JSON cannot hold."""
+        # Sorted and without None, so that equal rows are equal bytes however they were written.
+        record = _encode({name: cells[name] for name in sorted(cells) if cells[name] is not None})
+        self._offsets.append(self._offsets[-1] + self._file.write(record.encode()))
+        self.numbers.append(number)
+
+    def read(self, index: int) -> bytes:
+        start, end = self._offsets[index], self._offsets[index + 1]
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(end - start)
+
+
+class Table:
+    """Rows with random access. `open_table` makes one."""
+
+    def __init__(self, name: str, columns: tuple[str, ...], store: RowStore, indices: Sequence[int]) -> None:
+        self.name = name
+        self.columns = columns
+        self._store = store
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, position: int) -> Row:
+        index = self._indices[position]
+        cells = json.loads(self._store.read(index).decode())
+        where = f"{self.name} {self._store.unit} {self._store.numbers[index]}"
+        return Row(index, where, {name: cells.get(name) for name in self.columns})
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[position] for position in range(len(self)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the rows in their order, whatever the file's name, format or order of columns."""
+        digest = hashlib.sha256(json.dumps(sorted(self.columns)).encode())
+        for index in self._indices:
+            digest.update(self._store.read(index))
+        return digest.hexdigest()
+
+    def select(self, indices: Iterable[int]) -> "Table":
+        """A view of the rows at these positions."""
+        chosen = array("q", (self._indices[position] for position in indices))
+        return Table(self.name, self.columns, self._store, chosen)
+
+    def write_jsonl(self, path: str | os.PathLike[str]) -> None:
+        """Write the rows under the table's column names. The file appears whole or not at all."""
+        partial = Path(f"{os.fspath(path)}.partial")
+        try:
+            with partial.open("w", encoding="utf-8", newline="\n") as file:
+                file.writelines(f"{_encode(row.columns)}\n" for row in self)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
