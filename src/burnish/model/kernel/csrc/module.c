@@ -1,0 +1,74 @@
+/* The Python binding. Tensors arrive as addresses and strides, which the Python side has checked. */
+#include <Python.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "gemm.h"
+
+/* Holds each calling thread's scratch space, so that no product pays for page faults. */
+static pthread_key_t scratch_key;
+
+static float *thread_scratch(void) {
+    float *scratch = pthread_getspecific(scratch_key);
+    if (scratch) return scratch;
+    scratch = aligned_alloc(64, SCRATCH_FLOATS * sizeof(float));
+    if (scratch && pthread_setspecific(scratch_key, scratch) == 0) return scratch;
+    free(scratch);
+    return NULL;
+}
+
+/* Floats in the widest vector that this CPU and its operating system support; 0 below AVX2 with FMA. */
+static int widest_lanes(void) {
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+    return __builtin_cpu_supports("avx512f") ? 16 : 8;
+}
+
+static bool read_integers(PyObject *const *args, Py_ssize_t given, Py_ssize_t *values, Py_ssize_t expected) {
+    if (given != expected) {
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, given);
+        return false;
+    }
+    for (Py_ssize_t i = 0; i < given; i++)
+        if ((values[i] = PyLong_AsSsize_t(args[i])) == -1 && PyErr_Occurred()) return false;
+    return true;
+}
+
+static PyObject *gemm(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    enum { LANES, THREADS, ROWS, COLUMNS, DEPTH, A, A_ROW, A_COLUMN, B, B_ROW, B_COLUMN, C, C_ROW, ADD, COUNT };
+    Py_ssize_t v[COUNT];
+    if (!read_integers(args, count, v, COUNT)) return NULL;
+    if ((v[LANES] != 8 && v[LANES] != 16) || v[LANES] > widest_lanes())
+        return PyErr_Format(PyExc_ValueError, "this CPU has no kernel with %zd lanes", v[LANES]);
+    if (!v[A] || !v[B] || !v[C]) return PyErr_Format(PyExc_ValueError, "a tensor in the product has no storage");
+    float *scratch = thread_scratch();
+    if (!scratch) return PyErr_NoMemory();
+
+    Product product = {
+        .rows = v[ROWS], .columns = v[COLUMNS], .depth = v[DEPTH],
+        .a = {(const float *)v[A], v[A_ROW], v[A_COLUMN]},
+        .b = {(const float *)v[B], v[B_ROW], v[B_COLUMN]},
+        .c = (float *)v[C], .c_stride = v[C_ROW], .accumulate = v[ADD],
+    };
+    Py_BEGIN_ALLOW_THREADS
+    (v[LANES] == 16 ? gemm_avx512 : gemm_avx2)(product, scratch, (int)v[THREADS]);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *lanes(PyObject *module, PyObject *unused) { return PyLong_FromLong(widest_lanes()); }
+
+static PyObject *is_amd(PyObject *module, PyObject *unused) { return PyBool_FromLong(__builtin_cpu_is("amd")); }
+
+static PyMethodDef methods[] = {
+    {"gemm", (PyCFunction)(void (*)(void))gemm, METH_FASTCALL, "c = a @ b, or c += a @ b, on raw fp32 memory."},
+    {"lanes", lanes, METH_NOARGS, "16 with AVX-512, 8 with AVX2 and FMA, else 0."},
+    {"is_amd", is_amd, METH_NOARGS, "Whether AMD made this CPU."},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1, .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    if (pthread_key_create(&scratch_key, free)) return PyErr_NoMemory();
+    return PyModule_Create(&definition);
+}

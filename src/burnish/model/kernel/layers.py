@@ -1,0 +1,35 @@
+"""Routes a model's linear layers through the kernel."""
+
+from functools import partial
+
+from torch import Tensor, nn
+from transformers import pytorch_utils
+
+from burnish.model.kernel.products import linear
+
+
+# These keep their parents' names, which libraries match on and a printed model shows.
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class Conv1D(pytorch_utils.Conv1D):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.T, self.bias)
+
+
+_REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: Linear, pytorch_utils.Conv1D: Conv1D}
+
+
+def accelerate(module: nn.Module) -> None:
+    """Makes each `nn.Linear` and `Conv1D` under `module` call `linear`, unless it has its own forward."""
+    for layer in module.modules():
+        for stock, replacement in _REPLACEMENTS.items():
+            if type(layer).forward is not stock.forward or "forward" in vars(layer):
+                continue
+            if type(layer) is stock:
+                # Unlike a forward bound to the layer, this makes no cycle to delay freeing the weights.
+                layer.__class__ = replacement
+            else:
+                layer.forward = partial(replacement.forward, layer)

@@ -1,0 +1,124 @@
+"""`matmul` and `linear`. The C code trusts its arguments, so whatever it cannot take goes to torch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from burnish.errors import InputError
+from burnish.model.kernel import cpu
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """`a @ b` for two matrices, or `out += a @ b`, outside autograd. Transposed views cost no copy."""
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
+        raise InputError(f"Cannot multiply {list(a.shape)} by {list(b.shape)}: give [m, k] and [k, n].")
+    (rows, depth), columns = a.shape, b.shape[1]
+    if out is not None and out.shape != (rows, columns):
+        raise InputError(f"Cannot add the product to {list(out.shape)}: give out as [{rows}, {columns}].")
+    if not (
+        cpu.is_usable()
+        and _is_operand(a)
+        and _is_operand(b)
+        and rows <= cpu.max_rows
+        and (out is None or _is_accumulator(out, a, b))
+    ):
+        return _torch_matmul(a, b, out)
+
+    c = a.new_empty((rows, columns)) if out is None else out
+    cpu.native.gemm(
+        cpu.lanes, torch.get_num_threads(), rows, columns, depth,
+        a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), c.data_ptr(), c.stride(0), out is not None,
+    )  # fmt: skip
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    return c
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, with the forward and backward products on the kernel."""
+    if not (cpu.is_usable() and cpu.is_plain(x) and _is_operand(weight)):
+        return functional.linear(x, weight, bias)
+    columns, depth = weight.shape
+    if not (
+        x.ndim > 0
+        and x.shape[-1] == depth
+        and 0 < x.numel() // depth <= cpu.max_rows
+        and (bias is None or (cpu.is_plain(bias) and bias.shape == (columns,)))
+    ):
+        return functional.linear(x, weight, bias)
+    if torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return _Linear.apply(x.contiguous(), weight, bias)  # type: ignore[no-untyped-call]
+    return _project(x.contiguous(), weight, bias)
+
+
+def _is_operand(matrix: Tensor) -> bool:
+    return cpu.is_plain(matrix) and matrix.ndim == 2 and matrix.numel() > 0 and 1 in matrix.stride()
+
+
+def _is_accumulator(out: Tensor, a: Tensor, b: Tensor) -> bool:
+    """Whether `out` has contiguous rows that overlap neither each other nor an operand."""
+    return cpu.is_plain(out) and out.stride(1) == 1 and out.stride(0) >= out.shape[1] and _is_apart(out, a, b)
+
+
+def _is_apart(out: Tensor, a: Tensor, b: Tensor) -> bool:
+    start, end = _extent(out)
+    return all(last <= start or end <= first for first, last in (_extent(a), _extent(b)))
+
+
+def _extent(matrix: Tensor) -> tuple[int, int]:
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    start = matrix.data_ptr()
+    return start, start + matrix.itemsize * ((rows - 1) * row_stride + (columns - 1) * column_stride + 1)
+
+
+@torch.no_grad()
+def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return a @ b
+    # `addmm_` saves a temporary, but ignores autocast and may overwrite an operand it has yet to read.
+    in_place = (
+        out.dtype == a.dtype == b.dtype
+        and not torch.is_autocast_enabled(a.device.type)
+        and _is_apart(out, a, b)
+    )
+    return out.addmm_(a, b) if in_place else out.add_(a @ b)
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The forward product of a contiguous `x`. The result is no view, so callers may change it in place."""
+    columns, depth = weight.shape
+    column_stride, depth_stride = weight.stride()
+    y = x.new_empty((*x.shape[:-1], columns))
+    cpu.native.gemm(
+        cpu.lanes, torch.get_num_threads(), x.numel() // depth, columns, depth,
+        x.data_ptr(), depth, 1, weight.data_ptr(), depth_stride, column_stride, y.data_ptr(), columns, False,
+    )  # fmt: skip
+    return y if bias is None else y.add_(bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # A frozen weight, as under LoRA, keeps no activations alive.
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return _project(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        columns, depth = weight.shape
+        grad = grad_y.reshape(-1, columns)
+        # Gradients are on here only under `create_graph`, which needs products that autograd can follow.
+        multiply = torch.mm if torch.is_grad_enabled() else matmul
+        grad_x = multiply(grad, weight).view(*grad_y.shape[:-1], depth) if needs_x else None
+        grad_weight = None
+        if needs_weight:
+            x = x.view(-1, depth)
+            # A gradient laid out as its weight is becomes `.grad` without a copy.
+            grad_weight = multiply(grad.T, x) if weight.stride(1) == 1 else multiply(x.T, grad).T
+        return grad_x, grad_weight, grad.sum(0) if needs_bias else None
