@@ -56,6 +56,8 @@ def read_csv(path: Path, name: str, wanted: Collection[str]) -> Iterator[tuple[i
         header = _find_header(top, wanted)
         if header is None:
             return
+        if any(line.startswith("```") for line in top[: header.line - 1]):
+            raise InputError(f"{name} is wrapped in a Markdown code fence. Remove the lines with ```.")
         above = top[: header.line - 1]
         if any(line.strip(f"{_DELIMITERS} \n") and not line.startswith("sep=") for line in above):
             logger.warning("%s: line %d is the header; the text above it is left out.", name, header.line)
@@ -67,9 +69,15 @@ def _find_header(lines: list[str], wanted: Collection[str]) -> _Header | None:
     candidates = [row for delimiter in _DELIMITERS for row in _possible_headers(lines, delimiter, wanted)]
 
     def merit(row: _Header) -> tuple[int, bool, int, int]:
-        return row.count(wanted), row.width > 1, -row.line, len(row.cells)
+        return row.count(wanted), row.width > 1 and _is_usual_width(row, lines), -row.line, len(row.cells)
 
     return max(candidates, key=merit, default=None)
+
+
+def _is_usual_width(row: _Header, lines: list[str]) -> bool:
+    """Whether the delimiter divides most rows alike, and is not just a character in someone's text."""
+    widths = [len(cells) for cells in csv.reader(lines[row.line :], delimiter=row.delimiter) if cells]
+    return 2 * widths.count(len(row.cells)) > len(widths)
 
 
 def _possible_headers(lines: list[str], delimiter: str, wanted: Collection[str]) -> Iterator[_Header]:

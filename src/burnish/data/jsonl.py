@@ -19,6 +19,8 @@ def read_jsonl(path: Path, name: str, wanted: Collection[str]) -> Iterator[tuple
         for number, line in enumerate(file, 1):
             if not (text := line.strip(_PADDING)):
                 continue
+            if text.startswith("["):
+                raise InputError(f"{name} line {number} starts a JSON list, not an object. {_FIX}")
             try:
                 record = decode(text)
             except json.JSONDecodeError as error:

@@ -36,6 +36,7 @@ def open_table(
             store.append(number, cells)
         except (ValueError, TypeError, RecursionError) as error:
             raise _unstorable(cells, error, stream.where(number)) from None
+    checker.check_renames_agree()
     if not store:
         raise InputError(f"{stream.name} has no rows. Give it at least one.")
     for column in (*required, *renames):
@@ -76,6 +77,16 @@ class _RowChecker:
                 where = self._stream.where(number)
                 raise InputError(f"{where}: column {plan.origins[column]!r} {error}") from None
         return cells
+
+    def check_renames_agree(self) -> None:
+        """Refuse a column that is passed over in some rows and stands in for its replacement in others."""
+        for column, old in self._renames.items():
+            origins = {plan.origins.get(column) for keys, plan in self._plans.items() if column in keys}
+            if column in origins and len(origins) > 1:
+                raise InputError(
+                    f"{self._stream.name}: some rows have both {old!r} and {column!r}, and others only "
+                    f"{column!r}. Give every row {old!r}, or drop --column {column}={old}."
+                )
 
     def _make_plan(self, keys: tuple[str, ...], where: str) -> _Plan:
         origins = match_columns(keys, self._wanted, self._renames, where)

@@ -26,6 +26,8 @@ def text_or_messages(cell: Any) -> Prompt:
     if not isinstance(cell, list):
         raise CellError(f"holds {cell!r:.60}. It must be text or a list of messages such as [{_EXAMPLE}].")
     messages = [_message(item, number) for number, item in enumerate(cell, 1)]
+    if not any(message["role"] in _STANDARD_ROLES for message in messages):
+        raise CellError(f"has the role {messages[0]['role']!r}. Use 'user', 'assistant' or 'system'.")
     if not prompt_text(messages).strip():
         raise CellError("has an empty message where the request should be. Fill it in or remove the row.")
     return messages
@@ -44,7 +46,7 @@ def _message(item: Any, number: int) -> Message:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise CellError(f"has no text content in message {number}. Write messages as {_EXAMPLE}.")
-    return {**message, "content": content}
+    return {"role": message["role"]} | message | {"content": content}
 
 
 def _is_text_part(part: Any) -> bool:
