@@ -97,7 +97,7 @@ def _is_found_in(root: Path, parts: tuple[str, ...]) -> bool:
         spec = importlib.util.find_spec(parts[0])
     except ValueError:  # The name is taken by a module that was not imported from anywhere.
         return False
-    places = [] if spec is None else [*(spec.submodule_search_locations or [spec.origin])]
+    places = [] if spec is None else [spec.origin, *(spec.submodule_search_locations or [])]
     expected = root / (parts[0] if len(parts) > 1 else f"{parts[0]}.py")
     return any(place and Path(place).resolve() == expected for place in places)
 

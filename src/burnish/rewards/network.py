@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification
 
 from burnish.errors import InputError
 from burnish.model import hub
+from burnish.model.kernel import accelerate
 
 _TOKENS_PER_BATCH = 2048
 _MOST_PADDING = 0.1
@@ -29,6 +30,7 @@ class Network:
                 "would be random. Give a trained sequence classifier or reward model."
             )
         self._model = model.to(device).eval().requires_grad_(False)
+        accelerate(self._model)
         self._device = device
         self._config = model.config.get_text_config()
         self._config.use_cache = False
