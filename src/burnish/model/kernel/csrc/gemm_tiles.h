@@ -43,13 +43,15 @@ INLINE void multiply_tile(const Product *p, ptrdiff_t first, int height, int vec
     }
     ptrdiff_t k = 0;
     if (p->a.column_stride == 1) {
-        /* Each step fetches its share of the next tile's rows, so memory and arithmetic overlap. */
-        const ptrdiff_t row_stride = p->a.row_stride;
-        const float *next = a_rows[0] + height * row_stride;
+        /* Each step fetches its share of the next tile's rows, so memory and arithmetic overlap.
+         * Rows with no gap between them are fetched in address order, which memory serves fastest. */
         const int steps = LINE_FLOATS / MAX_TILE_ROWS;
+        const bool gapless = p->a.row_stride == depth;
+        const ptrdiff_t hop = gapless ? steps * height : p->a.row_stride;
+        const float *next = a_rows[0] + height * p->a.row_stride;
         while (k + LINE_FLOATS <= depth) {
-            const float *ahead = next + k;
-            _Pragma("GCC unroll 1") for (int line = 0; line < MAX_TILE_ROWS; line++, ahead += row_stride) {
+            const float *ahead = next + (gapless ? k * height : k);
+            _Pragma("GCC unroll 1") for (int line = 0; line < MAX_TILE_ROWS; line++, ahead += hop) {
                 prefetch(ahead);
                 UNROLLED for (int i = 0; i < steps; i++, k++, b += b_stride)
                     add_outer_product(sums, a_rows, k, b, height, vectors);
@@ -83,7 +85,8 @@ static TARGET __attribute__((noinline)) void multiply_panel(const Product *p) {
 
 /* Up to DOT_COLUMNS columns of p from `first`, as dot products. Both operands are contiguous in depth. */
 INLINE void dot_tile(const Product *p, ptrdiff_t first, int rows) {
-    const ptrdiff_t columns = min(DOT_COLUMNS, p->columns - first), ahead = 2 * DOT_COLUMNS * p->b.column_stride;
+    const ptrdiff_t columns = min(DOT_COLUMNS, p->columns - first);
+    const float *next = starting_at(p->b, 0, first + DOT_COLUMNS).data;
     const float *b_columns[DOT_COLUMNS];
     Vector sums[DOT_ROWS][DOT_COLUMNS] = {0};
     UNROLLED for (int j = 0; j < DOT_COLUMNS; j++)
@@ -91,7 +94,7 @@ INLINE void dot_tile(const Product *p, ptrdiff_t first, int rows) {
     ptrdiff_t k = 0;
     for (; k + LANES <= p->depth; k += LANES)
         UNROLLED for (int j = 0; j < DOT_COLUMNS; j++) {
-            prefetch(b_columns[j] + ahead + k);
+            prefetch(next + k * DOT_COLUMNS + j * LANES);
             Vector b = load(b_columns[j] + k);
             UNROLLED for (int r = 0; r < rows; r++) sums[r][j] += load(p->a.data + r * p->a.row_stride + k) * b;
         }

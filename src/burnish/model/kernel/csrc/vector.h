@@ -26,7 +26,7 @@ INLINE void store(float *to, Vector value, bool add) {
 }
 
 /* A prefetch never faults, so it may run past the end of an array. */
-INLINE void prefetch(const float *address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch(const float *address) { __builtin_prefetch(address); }
 
 INLINE float sum_lanes(Vector vector) {
     __m128 sum = {0};
