@@ -1,0 +1,106 @@
+"""What every method trains on: groups of completions, and the flat view of them that a loss sees."""
+
+from dataclasses import dataclass, field, replace
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from burnish.data import Row
+
+
+@dataclass(eq=False)
+class Completion:
+    """Token ids that follow a prompt, and what is known about them."""
+
+    ids: list[int]
+    trainable: list[bool] | None = None
+    """Which ids are scored; all of them if None. The others, such as a user's turn, are only context."""
+    truncated: bool = False
+    columns: dict[str, Tensor | float] = field(default_factory=dict)
+    """One value for each trainable token, or one number that stands for all of them."""
+    support: list[Tensor] | None = None
+    """Under top-k or top-p, the ids that each token was drawn from. Log-probs normalise over these."""
+    text: str = ""
+    reward: float | None = None
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    extras: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def scored(self) -> list[int]:
+        """The places in `ids` of the trainable tokens."""
+        places = range(len(self.ids))
+        return list(places if self.trainable is None else compress(places, self.trainable))
+
+    def __len__(self) -> int:
+        return len(self.ids) if self.trainable is None else sum(self.trainable)
+
+    def __getitem__(self, name: str) -> Tensor:
+        values = self.columns[name]
+        return values if isinstance(values, Tensor) else torch.full((len(self),), float(values), device="cpu")
+
+    def __setitem__(self, name: str, values: Tensor | float) -> None:
+        self.columns[name] = values
+
+
+@dataclass(eq=False)
+class Group:
+    """One prompt, of at least one token, and its completions: one for SFT, two for a pair, N for RL."""
+
+    prompt: list[int]
+    completions: list[Completion] = field(default_factory=list)
+    row: Row | None = None
+    serial: int = 0
+    """How many rows were drawn before this one. Sampling noise derives from it."""
+
+    def keeping(self, completions: list[Completion]) -> "Group":
+        return replace(self, completions=completions)
+
+
+def completions_of(groups: list[Group]) -> list[Completion]:
+    return [completion for group in groups for completion in group.completions]
+
+
+class Batch:
+    """Groups that go through the model together. Per-token tensors are flat: one entry a trainable token.
+
+    `batch["name"]` reads that column of every completion, and assigning to it stores one.
+    """
+
+    def __init__(self, groups: list[Group], device: torch.device) -> None:
+        self.groups = groups
+        self.device = device
+        self.completions = completions_of(groups)
+        self._sizes = [len(completion) for completion in self.completions]
+        self.lengths = self.tensor(self._sizes)
+        self.targets = self.tensor([each.ids[place] for each in self.completions for place in each.scored])
+
+    def tensor(self, values: list[int] | list[float]) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def __contains__(self, name: str) -> bool:
+        return all(name in completion.columns for completion in self.completions)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return torch.cat([completion[name] for completion in self.completions]).to(self.device)
+
+    def __setitem__(self, name: str, values: Tensor) -> None:
+        for completion, part in zip(self.completions, values.detach().cpu().split(self._sizes), strict=True):
+            completion[name] = part
+
+    def sum(self, per_token: Tensor) -> Tensor:
+        """One sum for each completion."""
+        return torch.stack([part.sum() for part in per_token.split(self._sizes)])
+
+    def mean(self, per_token: Tensor) -> Tensor:
+        """One mean for each completion."""
+        return self.sum(per_token) / self.lengths
+
+    def spread(self, per_completion: Tensor) -> Tensor:
+        """Give every token its completion's value."""
+        return per_completion.repeat_interleave(self.lengths, output_size=len(self.targets))
+
+    @property
+    def support(self) -> list[Tensor] | None:
+        supports = [completion.support for completion in self.completions]
+        return None if None in supports else [ids for support in supports for ids in support or ()]

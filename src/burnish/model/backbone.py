@@ -1,0 +1,164 @@
+"""Runs a transformers model's layers: packed through the attention hook where that is exact, else padded."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from burnish.groups import Batch, Completion, Group
+from burnish.model.attention import HOOK, Plan, layer_windows
+from burnish.model.packing import lay_out
+from burnish.model.tree import TreePlan
+
+log = logging.getLogger("burnish")
+
+# Narrow enough that the self-check's short sequences run past it.
+PROBE_WINDOW = 3
+
+
+class Backbone:
+    """Token ids in, one state a token out. `body` is a transformers model whose first output is that."""
+
+    def __init__(self, body: Any, compute_dtype: torch.dtype) -> None:
+        self.body = body
+        self.config = body.config.get_text_config()
+        self.device: torch.device = body.device
+        self.compute_dtype = compute_dtype
+        # transformers' fused attention leaves soft-capping out.
+        capped = getattr(self.config, "attn_logit_softcapping", None)
+        self._stock_attention = "eager" if capped else body.config._attn_implementation
+        self._packs_up_to = 0.0
+        self._said_padded = False
+
+    def admit(self) -> None:
+        """Open the fast path, if the config's rules and a numerical self-check both allow it."""
+        obstacle = _obstacle_in(self.config) or self._self_check()
+        if obstacle:
+            self.say_padded(obstacle)
+        else:
+            self._packs_up_to = _fixed_rope_length(self.config)
+
+    def say_padded(self, reason: str) -> None:
+        if not self._said_padded:
+            log.warning("%s runs on the slower padded path: %s.", self.config.model_type, reason)
+        self._said_padded = True
+
+    def packs(self, longest: int) -> bool:
+        """Whether sequences of up to `longest` tokens take the fast path."""
+        if longest > self._packs_up_to:
+            self.say_padded(f"its rotary embedding changes past {self._packs_up_to:.0f} tokens")
+        return longest <= self._packs_up_to
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.compute_dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.compute_dtype)
+
+    def use_attention(self, name: str | None = None) -> None:
+        """Switch to the named attention, or to the model's own. It holds through the backward pass."""
+        name = name or self._stock_attention
+        if self.body.config._attn_implementation != name:
+            self.body.config._attn_implementation = name
+
+    def run(self, ids: list[int], positions: list[int], plan: Plan) -> Tensor:
+        """One packed forward pass: [tokens, features]."""
+        self.use_attention(HOOK)
+        inputs = torch.tensor([ids, positions], device=self.device)
+        outputs = self.body(
+            input_ids=inputs[:1],
+            position_ids=inputs[1:],
+            use_cache=False,
+            plan=plan,
+            windows=layer_windows(self.config),
+        )
+        return outputs[0].squeeze(0)
+
+    def states(self, batch: Batch) -> Tensor:
+        """The state that predicts each trainable token: [tokens, features]."""
+        with self.autocast():
+            if self.packs(longest_sequence(batch.groups)):
+                return self._packed(batch.groups)
+            return self._padded(batch.groups)
+
+    def _packed(self, groups: list[Group]) -> Tensor:
+        tree, places = lay_out(groups)
+        states = self.run(tree.ids, tree.positions, TreePlan(tree, self.device))
+        return states.index_select(0, torch.tensor(places, device=self.device))
+
+    def _padded(self, groups: list[Group], attention: str | None = None) -> Tensor:
+        # Padding on the right comes after every real token, so no kind of causal layer can see it.
+        self.use_attention(attention)
+        pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+        rows = [torch.tensor([*prompt, *each.ids[:-1]], device=self.device) for prompt, each in pairs]
+        ids = pad_sequence(rows, batch_first=True)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+        states = self.body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
+        places = [
+            row * ids.shape[1] + len(prompt) - 1 + place
+            for row, (prompt, completion) in enumerate(pairs)
+            for place in completion.scored
+        ]
+        return states.flatten(0, 1).index_select(0, torch.tensor(places, device=self.device))
+
+    @torch.no_grad()
+    def _self_check(self) -> str | None:
+        probe = [
+            Group([5, 6, 7, 8, 9], [Completion([10, 11, 12, 13]), Completion([14, 15, 16])]),
+            Group([5, 6, 17, 18], [Completion([19, 20]), Completion([21, 22, 23, 24])]),
+        ]
+        try:
+            with _narrow_window(self.config):
+                expected, packed = self._padded(probe, "eager"), self._packed(probe)
+        except Exception as error:  # Any model may be given, and any failure means the same.
+            return f"its layers do not take packed sequences ({type(error).__name__})"
+        return None if agree(packed, expected) else "its layers mix packed sequences"
+
+
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    """Equal up to the rounding that a deep model gathers in this precision."""
+    tolerance = 1e-3 if expected.dtype == torch.float32 else 0.1
+    error = (actual.float() - expected.float()).norm(dim=-1)
+    return bool((error <= tolerance * expected.float().norm(dim=-1)).all())
+
+
+def longest_sequence(groups: list[Group]) -> int:
+    return max((len(group.prompt) + len(each.ids) for group in groups for each in group.completions), default=0)
+
+
+def _obstacle_in(config: Any) -> str | None:
+    """What the self-check's short sequences could miss."""
+    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if kinds:
+        return f"it has {' and '.join(sorted(kinds))} layers"
+    if getattr(config, "attn_temperature_tuning", False) or getattr(config, "attention_chunk_size", None):
+        return "its attention depends on a token's place in the row"
+    return None
+
+
+def _fixed_rope_length(config: Any) -> float:
+    """The length up to which a token's rotation does not depend on the longest sequence beside it."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [torch.inf]
+    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if each.get("rope_type") == "longrope":
+            limits.append(each["original_max_position_embeddings"])
+        elif each.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return min(limits)
+
+
+@contextlib.contextmanager
+def _narrow_window(config: Any) -> Iterator[None]:
+    window = getattr(config, "sliding_window", None)
+    if not window:
+        yield
+        return
+    config.sliding_window = PROBE_WINDOW
+    try:
+        yield
+    finally:
+        config.sliding_window = window

@@ -1,0 +1,92 @@
+"""The language-model head, run a few tokens at a time so that tokens x vocabulary is never held."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.model.kernel import linear, matmul
+
+# Logits held at once: about 32 MB on a CPU, where they should stay near the cache, and 256 MB elsewhere.
+CPU_CHUNK_LOGITS = 2**23
+DEVICE_CHUNK_LOGITS = 2**26
+
+Reduction = Callable[[Tensor, slice], Tensor]
+"""Turns the fp32 logits of a slice of the tokens into one value, or one row of values, a token."""
+
+
+class Head:
+    """States to logits. With no `projection`, the states are the logits already."""
+
+    def __init__(self, projection: nn.Linear | None, config: Any = None) -> None:
+        self.projection = projection
+        # Granite divides the logits, Cohere multiplies them and Gemma caps them, all outside the layer.
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._cap = getattr(config, "final_logit_softcapping", None)
+
+    def logits(self, states: Tensor) -> Tensor:
+        if self.projection is not None:
+            states = linear(states, self.projection.weight, self.projection.bias)
+        return self._finish(states)
+
+    def reduce(self, states: Tensor, reduction: Reduction) -> Tensor:
+        """`reduction` of every token's logits, differentiable. The backward pass recomputes the logits."""
+        if self.projection is None:
+            return reduction(self._finish(states), slice(0, len(states)))
+
+        def from_products(products: Tensor, tokens: slice) -> Tensor:
+            return reduction(self._finish(products), tokens)
+
+        return _Chunked.apply(states, self.projection.weight, self.projection.bias, from_products)
+
+    def _finish(self, products: Tensor) -> Tensor:
+        logits = products.float() if self._scale == 1 else products.float() * self._scale
+        return logits if self._cap is None else torch.tanh(logits / self._cap) * self._cap
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, reduction: Reduction) -> Tensor:
+        device = states.device.type
+        ctx.save_for_backward(states, weight, bias)
+        ctx.reduction = reduction
+        ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        return torch.cat([reduction(linear(states[part], weight, bias), part) for part in _chunks(states, weight)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+        states, weight, bias = ctx.saved_tensors
+        states_grad = torch.empty_like(states)
+        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        with torch.autocast(*ctx.autocast):
+            for part in _chunks(states, weight):
+                products = linear(states[part], weight, bias).requires_grad_()
+                with torch.enable_grad():
+                    (products_grad,) = torch.autograd.grad(ctx.reduction(products, part), products, grad[part])
+                states_grad[part] = matmul(products_grad, weight)
+                if weight_grad is not None:
+                    matmul(products_grad.T, states[part], out=weight_grad)
+                if bias_grad is not None:
+                    bias_grad += products_grad.sum(0)
+        return states_grad, weight_grad, bias_grad, None
+
+
+def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
+    logits = CPU_CHUNK_LOGITS if states.device.type == "cpu" else DEVICE_CHUNK_LOGITS
+    # Under 128 tokens a chunk, reading the weights would cost more than multiplying by them.
+    size = max(128, logits // len(weight) // 64 * 64)
+    return [slice(start, start + size) for start in range(0, len(states), size)]
+
+
+def log_distribution(logits: Tensor, temperature: float, support: list[Tensor] | None = None) -> Tensor:
+    """Log-probabilities at a temperature, over each row's `support` if there is one."""
+    if temperature != 1:
+        logits = logits / temperature
+    if support is not None:
+        kept = torch.cat([ids.long() + row * logits.shape[1] for row, ids in enumerate(support)])
+        outside = torch.ones(logits.numel(), dtype=torch.bool, device=logits.device)
+        outside[kept.to(logits.device)] = False
+        logits = logits.masked_fill(outside.view_as(logits), -torch.inf)
+    return logits.log_softmax(-1)

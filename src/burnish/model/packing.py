@@ -1,0 +1,55 @@
+"""Splits groups into micro-batches under a token budget, and lays each out with its prefixes shared."""
+
+from collections.abc import Iterator
+
+from burnish.groups import Group
+from burnish.model.tree import Tree, common_prefix_length
+
+
+def lay_out(groups: list[Group]) -> tuple[Tree, list[int]]:
+    """A tree of the groups, and the place whose output predicts each trainable token."""
+    tree, places = Tree(), []
+    shared = common_prefix_length([group.prompt[:-1] for group in groups])
+    trunk = tree.grow(tree.root, groups[0].prompt[:shared])
+    for group in groups:
+        prompt = tree.grow(trunk, group.prompt[shared:-1])
+        for completion in group.completions:
+            # A branch starts with the prompt's last token, so that its places and targets match one to one.
+            start = len(tree.ids)
+            tree.grow(prompt, [group.prompt[-1], *completion.ids[:-1]])
+            places += [start + place for place in completion.scored]
+    return tree, places
+
+
+def micro_batches(groups: list[Group], budget: int, *, whole_groups: bool, padded: bool) -> list[list[Group]]:
+    """Fill micro-batches in order. What cannot be split and is over the budget goes alone."""
+    if not groups:
+        return []
+    shared = common_prefix_length([group.prompt[:-1] for group in groups])
+
+    def cost(batch: list[Group]) -> int:
+        if padded:
+            lengths = [len(group.prompt) + len(each.ids) for group in batch for each in group.completions]
+            return max(lengths) * len(lengths)
+        branches = sum(len(each.ids) for group in batch for each in group.completions)
+        return shared + sum(len(group.prompt) - 1 - shared for group in batch) + branches
+
+    def pieces(group: Group) -> Iterator[Group]:
+        # Every piece recomputes the prompt, so one that nearly fills the budget still gets some branches.
+        piece, limit = group.keeping([]), budget if padded else max(budget, len(group.prompt) * 5 // 4)
+        for completion in group.completions:
+            longer = group.keeping([*piece.completions, completion])
+            if piece.completions and not whole_groups and cost([longer]) > limit:
+                yield piece
+                longer = group.keeping([completion])
+            piece = longer
+        if piece.completions:
+            yield piece
+
+    batches: list[list[Group]] = []
+    for piece in (piece for group in groups for piece in pieces(group)):
+        if batches and cost([*batches[-1], piece]) <= budget:
+            batches[-1].append(piece)
+        else:
+            batches.append([piece])
+    return batches

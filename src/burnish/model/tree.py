@@ -1,0 +1,109 @@
+"""Lays sequences that share prefixes out as one row of tokens, and attends over them with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from burnish.model.attention import Scoring, additive_mask
+
+# Short siblings share one attention call, where a masked-out score costs less than another call.
+MERGED_QUERIES = 128
+# A long run is cut into blocks, so that most of its masked-out upper triangle is never computed.
+MAX_QUERIES = 1024
+
+Path = Sequence[int]
+"""The places of a sequence's tokens in the tree, from its first token on."""
+
+
+def common_prefix_length(sequences: Sequence[Sequence[int]]) -> int:
+    first, last = min(map(list, sequences)), max(map(list, sequences))
+    return next((n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+
+
+@dataclass
+class Block:
+    """Consecutive tokens that one attention call serves: runs that all continue the same path."""
+
+    context: Path
+    start: int
+    run_lengths: list[int] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(self.run_lengths)
+
+    def visible(self, window: int | None) -> Tensor:
+        """[queries, keys], where the keys are the context and then the block itself."""
+        depth = len(self.context)
+        run = torch.tensor([n for n, size in enumerate(self.run_lengths) for _ in range(size)], device="cpu")
+        position = torch.cat([torch.arange(depth, depth + size, device="cpu") for size in self.run_lengths])
+        distance = position[:, None] - torch.cat([torch.arange(depth, device="cpu"), position])
+        visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+        visible[:, depth:] &= run[:, None] == run
+        return visible
+
+
+class Tree:
+    """The tokens of one forward pass. The first `cached` places are keys that an earlier pass computed."""
+
+    def __init__(self, cached: int = 0) -> None:
+        self.cached = cached
+        self.root: Path = range(cached)
+        self.ids: list[int] = []
+        self.positions: list[int] = []
+        self.blocks: list[Block] = []
+
+    def grow(self, path: Path, ids: Sequence[int]) -> Path:
+        """Continue `path` with `ids`, and return the longer path."""
+        for offset in range(0, len(ids), MAX_QUERIES):
+            run, start = ids[offset : offset + MAX_QUERIES], self.cached + len(self.ids)
+            last = self.blocks[-1] if self.blocks else None
+            if last is None or last.context is not path or last.size + len(run) > MERGED_QUERIES:
+                self.blocks.append(Block(path, start))
+            self.blocks[-1].run_lengths.append(len(run))
+            self.ids += run
+            self.positions += range(len(path), len(path) + len(run))
+            path = [*path, *range(start, start + len(run))]
+        return path
+
+
+class TreePlan:
+    """Each token attends to the path that leads to it. Differentiable throughout."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self._blocks = tree.blocks
+        self._device = device
+        self._query_counts = [block.size for block in tree.blocks]
+        keys = [[*block.context, *range(block.start, block.start + block.size)] for block in tree.blocks]
+        self._key_counts = [len(places) for places in keys]
+        self._key_places = torch.tensor([place for places in keys for place in places], device=device)
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if scoring.window not in self._masks:
+            visible = (block.visible(scoring.window).to(self._device) for block in self._blocks)
+            self._masks[scoring.window] = [additive_mask(each) for each in visible]
+        # One gather and a split: slicing block by block would make a whole-size gradient for each slice.
+        blocks = zip(
+            query.split(self._query_counts),
+            key.index_select(0, self._key_places).split(self._key_counts),
+            value.index_select(0, self._key_places).split(self._key_counts),
+            self._masks[scoring.window],
+            strict=True,
+        )
+        return torch.cat([_attend_block(*block, scoring) for block in blocks])
+
+
+def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    # [key heads, repeats, tokens, head size]: every backend takes grouped queries as a broadcast.
+    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+    key, value = (part.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
+    if scoring.is_plain:
+        mixed = scaled_dot_product_attention(query, key, value, mask.to(query.dtype), scale=scoring.scale)
+    else:
+        products = query @ key.mT
+        mixed = scoring.weights(products.flatten(0, 1), mask).view_as(products) @ value
+    return mixed.permute(2, 0, 1, 3).flatten(1, 2)

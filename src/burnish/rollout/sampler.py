@@ -1,0 +1,70 @@
+"""Draws the next token of every running completion from its logits."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from burnish.errors import BurnishError
+from burnish.model.head import log_distribution
+from burnish.rollout.draft import Draft, Sampling
+
+BLOCK = 256
+FIRST_CANDIDATES = 256
+
+
+def extend_drafts(drafts: list[Draft], logits: Tensor, sampling: Sampling) -> None:
+    """Give each draft one more token, with its log-probability and the full vocabulary's entropy."""
+    logps = log_distribution(logits, sampling.temperature or 1.0)
+    probs = logps.exp()
+    # Multiplying by a masked token's -inf gives NaN where the entropy's term is 0.
+    entropies = -(probs * logps).nansum(-1)
+    supports: list[Tensor] | list[None] = [None] * len(drafts)
+    if sampling.temperature == 0:
+        tokens = logps.argmax(-1, keepdim=True)
+        chosen = logps.gather(1, tokens)
+    elif sampling.top_k is None and sampling.top_p == 1:
+        tokens = _draw(probs, drafts)
+        chosen = logps.gather(1, tokens)
+    else:
+        candidates, kept = _likeliest(probs, sampling.top_k, sampling.top_p)
+        kept_probs = probs.gather(1, candidates) * kept
+        tokens = _draw(torch.zeros_like(probs).scatter_(1, candidates, kept_probs), drafts)
+        chosen = logps.gather(1, tokens) - kept_probs.sum(-1, keepdim=True).log()
+        supports = list(candidates[kept].int().cpu().split(kept.sum(-1).tolist()))
+    if chosen.isnan().any():
+        raise BurnishError("The model's logits are not finite, so nothing can be sampled. Lower --lr.")
+    drawn = zip(tokens[:, 0].tolist(), chosen[:, 0].tolist(), entropies.tolist(), supports, strict=True)
+    for draft, token in zip(drafts, drawn, strict=True):
+        draft.extend(*token)
+
+
+def _draw(weights: Tensor, drafts: list[Draft]) -> Tensor:
+    """Sample each row in proportion to `weights`: first a block of the vocabulary, then a token in it.
+
+    Each stage is an exponential race. Unlike a cumulative sum, a race is almost never turned by rounding,
+    and in two stages it needs a few hundred random numbers, not one for every token.
+    """
+    if spare := -weights.shape[1] % BLOCK:
+        weights = pad(weights, (0, spare))
+    blocks = weights.view(len(drafts), -1, BLOCK)
+    noise = np.stack([draft.noise.standard_exponential(blocks.shape[1] + BLOCK) for draft in drafts])
+    block_noise, token_noise = torch.from_numpy(noise).to(weights).split([blocks.shape[1], BLOCK], dim=1)
+    block = (blocks.sum(-1) / block_noise).argmax(-1, keepdim=True)
+    inside = blocks.gather(1, block[..., None].expand(-1, 1, BLOCK))[:, 0]
+    return block * BLOCK + (inside / token_noise).argmax(-1, keepdim=True)
+
+
+def _likeliest(probs: Tensor, top_k: int | None, top_p: float) -> tuple[Tensor, Tensor]:
+    """Candidate ids in order of probability, and which of them top-k and then top-p keep."""
+    vocabulary = probs.shape[1]
+    top, ids = probs.topk(min(top_k or FIRST_CANDIDATES, vocabulary))
+    if top_k is not None:
+        top = top / top.sum(-1, keepdim=True)
+    else:
+        # Most rows are peaked: widen the search only as far as the flattest needs, and never sort it all.
+        while top.shape[1] < vocabulary and top.sum(-1).min() < top_p:
+            top, ids = probs.topk(min(8 * top.shape[1], vocabulary))
+    if top_p == 1:
+        return ids, torch.ones_like(ids, dtype=torch.bool)
+    return ids, top.cumsum(-1) - top < top_p

@@ -1,0 +1,32 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from burnish.groups import Completion, Group, completions_of
+from burnish.model.packing import lay_out, micro_batches
+
+ids = st.lists(st.integers(0, 2), min_size=1, max_size=7)
+groups = st.lists(st.builds(Group, ids, st.lists(st.builds(Completion, ids), min_size=1, max_size=4)), min_size=1)
+
+
+@given(groups, st.integers(9, 60), st.booleans())
+def test_micro_batches_keep_every_completion_and_the_budget(groups, budget, whole_groups):
+    batches = micro_batches(groups, budget, whole_groups=whole_groups, padded=False)
+    assert [each for batch in batches for each in completions_of(batch)] == completions_of(groups)
+    if whole_groups:
+        assert sum(map(len, batches)) == len(groups)
+    for batch in batches:
+        unsplittable = len(batch) == 1 if whole_groups else len(completions_of(batch)) == 1
+        assert unsplittable or len(lay_out(batch)[0].ids) <= budget
+
+
+def test_the_system_prompt_is_laid_out_once_a_batch_and_each_prompt_once_a_group():
+    system = [1, 2, 3, 4]
+    tree, places = lay_out(
+        [
+            Group([*system, 5, 6], [Completion([10, 11]), Completion([12])]),
+            Group([*system, 7, 8], [Completion([13, 14])]),
+        ]
+    )
+    assert tree.ids == [*system, 5, 6, 10, 6, 7, 8, 13]
+    assert tree.positions == [0, 1, 2, 3, 4, 5, 6, 5, 4, 5, 6]
+    assert places == [5, 6, 7, 9, 10]
