@@ -1,10 +1,10 @@
 """Tiny random models of many architectures, and stock transformers as the judge of their log-probs."""
 
 import torch
+from tiny import VOCABULARY_SIZE, tiny_config
 from transformers import AutoModelForCausalLM
 
 from burnish.groups import Completion, Group
-from tiny import VOCABULARY_SIZE, tiny_config
 
 WINDOW = {"sliding_window": 4}
 ALTERNATING = {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
@@ -21,7 +21,12 @@ FAST = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.2},
     "cohere": {"logit_scale": 0.5},
-    "qwen2_moe": {**ALTERNATING, **EXPERTS, "use_sliding_window": True, "shared_expert_intermediate_size": 16},
+    "qwen2_moe": {
+        **ALTERNATING,
+        **EXPERTS,
+        "use_sliding_window": True,
+        "shared_expert_intermediate_size": 16,
+    },
     "gpt_oss": {**ALTERNATING, "head_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2},
 }
 PADDED = {

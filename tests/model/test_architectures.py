@@ -2,8 +2,8 @@ import copy
 
 import pytest
 import torch
-
 from architectures import FAST, PADDED, assert_same_gradients, build, gradients, random_groups, stock_logps
+
 from burnish.groups import Batch, Completion, Group
 from burnish.model import head, tree
 from burnish.model.language_model import LanguageModel
@@ -15,7 +15,11 @@ def assert_matches_stock(stock, groups, temperature=0.7):
     model = LanguageModel(copy.deepcopy(stock))
     actual = model.logps(Batch(groups, CPU), temperature)
     expected = torch.cat(
-        [stock_logps(stock, group.prompt, each, temperature) for group in groups for each in group.completions]
+        [
+            stock_logps(stock, group.prompt, each, temperature)
+            for group in groups
+            for each in group.completions
+        ]
     )
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
     weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
@@ -46,7 +50,9 @@ def test_self_check_catches_a_hybrid_that_the_config_rules_miss(monkeypatch):
 
 def test_length_dependent_rope_packs_only_while_it_is_fixed():
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 8.0}
-    backbone = LanguageModel(build("phi3", rope_parameters=rope, original_max_position_embeddings=64)).backbone
+    backbone = LanguageModel(
+        build("phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    ).backbone
     assert backbone.packs(64)
     assert not backbone.packs(65)
 

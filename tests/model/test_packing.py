@@ -5,7 +5,9 @@ from burnish.groups import Completion, Group, completions_of
 from burnish.model.packing import lay_out, micro_batches
 
 ids = st.lists(st.integers(0, 2), min_size=1, max_size=7)
-groups = st.lists(st.builds(Group, ids, st.lists(st.builds(Completion, ids), min_size=1, max_size=4)), min_size=1)
+groups = st.lists(
+    st.builds(Group, ids, st.lists(st.builds(Completion, ids), min_size=1, max_size=4)), min_size=1
+)
 
 
 @given(groups, st.integers(9, 60), st.booleans())

@@ -2,12 +2,12 @@ import copy
 
 import pytest
 import torch
-
 from architectures import FAST, PADDED, build, random_groups, stock_logits, stock_logps
+from tiny import tiny_tokenizer
+
 from burnish.groups import Batch, Group, completions_of
 from burnish.model.language_model import LanguageModel
 from burnish.rollout import Engine, Request, Sampling
-from tiny import tiny_tokenizer
 
 # One token in eight ends a completion, so that rows finish at different times.
 END_IDS = frozenset(range(0, 259, 8))
@@ -66,7 +66,9 @@ def test_the_store_stays_within_its_budget(monkeypatch):
 def test_prefixes_go_through_the_model_once():
     engine, seen = engine_for(build("llama"), cache_bytes=40 * TOKEN_BYTES), []
     requests = [Request([101, 102, 103, 110 + row, 120], 4, (row,)) for row in range(3)]
-    engine.model.backbone.body.embed_tokens.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+    engine.model.backbone.body.embed_tokens.register_forward_pre_hook(
+        lambda _, ids: seen.append(ids[0].numel())
+    )
     sampled = sum(map(len, ids_of(sample(engine, requests))))
     size_probe, system, prompts = 1, 3, 3
     assert sum(seen) == size_probe + system + prompts + sampled
@@ -81,10 +83,14 @@ def test_truncated_sampling_and_training_normalise_over_the_same_tokens(top_k, t
     expected, entropies = [], []
     for group in groups:
         for completion in group.completions:
-            for logits, token in zip(stock_logits(stock, group.prompt, completion), completion.ids, strict=True):
+            for logits, token in zip(
+                stock_logits(stock, group.prompt, completion), completion.ids, strict=True
+            ):
                 probs = (logits.detach() / 0.7).softmax(-1)
                 ranked, kept = probs.argsort(descending=True).tolist()[:top_k], []
-                while len(kept) < len(ranked) and (top_p == 1 or probs[kept].sum() < top_p * probs[ranked].sum()):
+                while len(kept) < len(ranked) and (
+                    top_p == 1 or probs[kept].sum() < top_p * probs[ranked].sum()
+                ):
                     kept.append(ranked[len(kept)])
                 assert token in kept
                 expected.append((probs[token] / probs[kept].sum()).log())
@@ -124,7 +130,9 @@ def test_every_end_token_of_the_generation_config_finishes_a_completion():
 
 
 def test_a_stop_string_finishes_a_completion_across_tokens():
-    engine = engine_for(build("llama"), end_ids=frozenset(), decode=lambda ids: "".join(f"{id_} " for id_ in ids))
+    engine = engine_for(
+        build("llama"), end_ids=frozenset(), decode=lambda ids: "".join(f"{id_} " for id_ in ids)
+    )
     free = sample(engine, REQUESTS[:1])[0].completions[0]
     stop = f"{free.ids[3]} {free.ids[4]}"
     stopped = sample(engine, REQUESTS[:1], stop=[stop])[0].completions[0]

@@ -1,0 +1,1 @@
+"""The training methods, and the advantages and losses that they share."""

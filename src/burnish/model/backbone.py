@@ -126,7 +126,9 @@ def agree(actual: Tensor, expected: Tensor) -> bool:
 
 
 def longest_sequence(groups: list[Group]) -> int:
-    return max((len(group.prompt) + len(each.ids) for group in groups for each in group.completions), default=0)
+    return max(
+        (len(group.prompt) + len(each.ids) for group in groups for each in group.completions), default=0
+    )
 
 
 def _obstacle_in(config: Any) -> str | None:

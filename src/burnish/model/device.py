@@ -16,7 +16,11 @@ def pick_device(name: str) -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         raise InputError(f"--device {name} names no device. Use auto, cpu, cuda, cuda:1 or mps.") from None
-    present = accelerator and accelerator.type == device.type and (device.index or 0) < torch.accelerator.device_count()
+    present = (
+        accelerator
+        and accelerator.type == device.type
+        and (device.index or 0) < torch.accelerator.device_count()
+    )
     if device.type != "cpu" and not present:
         raise InputError(f"--device {name}: torch sees no such device here. Leave --device out to pick one.")
     return device

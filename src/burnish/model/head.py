@@ -22,7 +22,9 @@ class Head:
     def __init__(self, projection: nn.Linear | None, config: Any = None) -> None:
         self.projection = projection
         # Granite divides the logits, Cohere multiplies them and Gemma caps them, all outside the layer.
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (
+            getattr(config, "logits_scaling", None) or 1
+        )
         self._cap = getattr(config, "final_logit_softcapping", None)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -47,12 +49,16 @@ class Head:
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, reduction: Reduction) -> Tensor:
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, reduction: Reduction
+    ) -> Tensor:
         device = states.device.type
         ctx.save_for_backward(states, weight, bias)
         ctx.reduction = reduction
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        return torch.cat([reduction(linear(states[part], weight, bias), part) for part in _chunks(states, weight)])
+        return torch.cat(
+            [reduction(linear(states[part], weight, bias), part) for part in _chunks(states, weight)]
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
@@ -64,7 +70,9 @@ class _Chunked(torch.autograd.Function):
             for part in _chunks(states, weight):
                 products = linear(states[part], weight, bias).requires_grad_()
                 with torch.enable_grad():
-                    (products_grad,) = torch.autograd.grad(ctx.reduction(products, part), products, grad[part])
+                    (products_grad,) = torch.autograd.grad(
+                        ctx.reduction(products, part), products, grad[part]
+                    )
                 states_grad[part] = matmul(products_grad, weight)
                 if weight_grad is not None:
                     matmul(products_grad.T, states[part], out=weight_grad)

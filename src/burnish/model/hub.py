@@ -30,6 +30,21 @@ def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
+def load_causal_config(name: str, *, trust_remote_code: bool = False) -> Any:
+    config = load_config(name, trust_remote_code=trust_remote_code)
+    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    brings_its_own = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    # BERT and its kin load as causal models, and then see the very tokens that they predict.
+    sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
+    if sees_ahead or not (known or brings_its_own):
+        raise InputError(
+            f"'{name}' is a {config.model_type} model. Give a causal language model, one that writes text."
+        )
+    return config
+
+
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
     with _reading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)

@@ -45,7 +45,9 @@ class Ending:
     def text(self, ids: list[int]) -> str:
         """The text without the end token, and with nothing after a stop string."""
         text = self.decode(ids[:-1] if ids[-1] in self.ids else ids)
-        return text[: min((text.index(stop) + len(stop) for stop in self.strings if stop in text), default=None)]
+        return text[
+            : min((text.index(stop) + len(stop) for stop in self.strings if stop in text), default=None)
+        ]
 
 
 class Draft:

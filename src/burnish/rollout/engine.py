@@ -62,7 +62,9 @@ class Engine:
         self._prefill_trunk(prompts, contexts[0][:shared])
         scheduler = Scheduler(groups, rows.slots, prompts.slots)
         while not scheduler.finished:
-            self._prefill(prompts, shared, {slot: contexts[scheduler.prompts[slot]] for slot in scheduler.admit()})
+            self._prefill(
+                prompts, shared, {slot: contexts[scheduler.prompts[slot]] for slot in scheduler.admit()}
+            )
             self._decode_step(prompts, rows, scheduler, sampling)
             row_moves, prompt_moves = scheduler.retire()
             for source, target in row_moves:
@@ -80,7 +82,10 @@ class Engine:
             return min(len(groups), rows, -(-2 * rows // group_size))
 
         rows = min(MAX_ROWS, sum(map(len, groups)))
-        while rows > 1 and (rows * cap + prompts_for(rows) * prompt_length) * self._token_bytes > self._cache_bytes:
+        while (
+            rows > 1
+            and (rows * cap + prompts_for(rows) * prompt_length) * self._token_bytes > self._cache_bytes
+        ):
             rows -= 1
         return Slots(prompts_for(rows), prompt_length), Slots(rows, cap)
 
@@ -105,9 +110,13 @@ class Engine:
 
     def _run_prefill(self, prompts: Slots, tree: Tree, paths: dict[int, Path]) -> None:
         if tree.ids:
-            self._backbone.run(tree.ids, tree.positions, PrefillPlan(prompts, tree, paths, self._backbone.device))
+            self._backbone.run(
+                tree.ids, tree.positions, PrefillPlan(prompts, tree, paths, self._backbone.device)
+            )
 
-    def _decode_step(self, prompts: Slots, rows: Slots, scheduler: Scheduler[Draft], sampling: Sampling) -> None:
+    def _decode_step(
+        self, prompts: Slots, rows: Slots, scheduler: Scheduler[Draft], sampling: Sampling
+    ) -> None:
         slot_of = {group: slot for slot, group in enumerate(scheduler.prompts)}
         drafts = [draft for _, draft in scheduler.rows]
         plan = DecodePlan(
@@ -124,6 +133,9 @@ class Engine:
 
 
 def _declared_end_ids(model: LanguageModel) -> frozenset[int]:
-    declared = (model.module.generation_config.eos_token_id, getattr(model.backbone.config, "eos_token_id", None))
+    declared = (
+        model.module.generation_config.eos_token_id,
+        getattr(model.backbone.config, "eos_token_id", None),
+    )
     lists = (ids if isinstance(ids, list | tuple) else [ids] for ids in declared if ids is not None)
     return frozenset(token for ids in lists for token in ids)

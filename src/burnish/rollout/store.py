@@ -22,7 +22,9 @@ class Slots:
         """The layer's tensors, shaped after its first `key` and `value`."""
         if index == len(self._layers):
             # Zeros, because a masked place is still multiplied by its zero weight.
-            keys, values = (x.new_zeros(self.slots, x.shape[1], self.length, x.shape[2]) for x in (key, value))
+            keys, values = (
+                x.new_zeros(self.slots, x.shape[1], self.length, x.shape[2]) for x in (key, value)
+            )
             self._layers.append((keys, values))
         return self._layers[index]
 
@@ -54,7 +56,9 @@ class PrefillPlan:
         self._cached = tree.cached
         self._tree_plan = TreePlan(tree, device)
         self._layer = count()
-        writes = [(slot, at, path[at]) for slot, path in paths.items() for at in range(tree.cached, len(path))]
+        writes = [
+            (slot, at, path[at]) for slot, path in paths.items() for at in range(tree.cached, len(path))
+        ]
         self._slots, self._positions, self._places = torch.tensor(writes, device=device).unbind(1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -88,7 +92,9 @@ class DecodePlan:
         for slot in prompt_slots:
             seats.append(taken[slot])
             taken[slot] += 1
-        columns = torch.tensor([range(len(seats)), prompt_slots, seats, prompt_lengths, row_lengths], device=device)
+        columns = torch.tensor(
+            [range(len(seats)), prompt_slots, seats, prompt_lengths, row_lengths], device=device
+        )
         self._row, self._slot, self._seat, self._prompt_length, self._row_length = columns
         # An empty seat repeats row 0; nothing reads its result.
         self._seating = columns.new_zeros(self._groups, max(seats) + 1)
@@ -122,6 +128,8 @@ class DecodePlan:
             in_row = torch.arange(self._row_span, device=row_length.device)
             visible = torch.cat([in_prompt < prompt_length, in_row <= row_length], 1)
             if window is not None:
-                visible &= torch.cat([prompt_length + row_length - in_prompt, row_length - in_row], 1) < window
+                visible &= (
+                    torch.cat([prompt_length + row_length - in_prompt, row_length - in_row], 1) < window
+                )
             self._masks[window] = additive_mask(visible)[:, None, None]
         return self._masks[window]

@@ -1,0 +1,1 @@
+"""Metrics, logs and the run's folder."""

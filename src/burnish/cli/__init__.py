@@ -1,0 +1,53 @@
+"""The `burnish` command. A command's module is imported only when that command is chosen."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError
+
+from burnish.cli.helptext import ALL_FLAGS, HelpFormatter
+from burnish.display.text import inert
+from burnish.errors import BurnishError, InputError
+
+COMMANDS = {
+    "grpo": ("train:grpo", "Raise a reward by comparing several completions of each prompt."),
+    "run": ("run:run", "Train from a recipe file."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return _app(show_all=ALL_FLAGS in arguments)(arguments) or 0
+    except CycloptsError as error:
+        return _fail(InputError(str(error)))
+    except BurnishError as error:
+        return _fail(error)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _app(show_all: bool) -> App:
+    app = App(
+        name="burnish",
+        help="Post-training for language models.",
+        help_flags=["--help", "-h", ALL_FLAGS],
+        help_format="plaintext",
+        help_formatter=HelpFormatter(show_all),
+        print_error=False,
+        exit_on_error=False,
+        suppress_keyboard_interrupt=False,
+        result_action="return_value",
+    )
+    for order, (name, (home, summary)) in enumerate(COMMANDS.items()):
+        app.command(f"burnish.cli.{home}", name=name, help=summary, sort_key=order)
+    return app
+
+
+def _fail(error: BurnishError) -> int:
+    print(f"error: {inert(str(error))}", file=sys.stderr)
+    return error.exit_status

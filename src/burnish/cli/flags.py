@@ -1,0 +1,68 @@
+"""Derives a command's flags from a settings class."""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from cyclopts import App, Group, Parameter
+from pydantic.fields import FieldInfo
+
+from burnish.cli.helptext import ALL_FLAGS
+from burnish.config.options import SECTIONS, flag, section_of
+from burnish.config.settings import Settings
+
+_GROUPS = {name: Group(name, sort_key=order) for order, name in enumerate(SECTIONS)}
+
+
+def with_flags(settings: type[Settings], action: Callable[..., Any]) -> Callable[..., Any]:
+    """A command that passes `action` just the flags that were given. The settings class checks them."""
+
+    def command(**given: Any) -> Any:
+        return action(**{name: value for name, value in given.items() if value is not None})
+
+    parameters = [
+        inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_annotation(name, field)
+        )
+        for name, field in settings.model_fields.items()
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
+def training_app(settings: type[Settings], action: Callable[..., Any], example: str) -> App:
+    return App(
+        name=settings.method,
+        help=f"{settings.__doc__}\n\nExample: burnish {settings.method} {example}",
+        help_epilogue=f"\n{ALL_FLAGS} describes every flag.",
+        default_command=with_flags(settings, action),
+    )
+
+
+def _annotation(name: str, field: FieldInfo) -> Any:
+    kind = _typed_as(field.annotation)
+    shows_default = not field.is_required() and bool(field.default)
+    parameter = Parameter(
+        name=flag(name),
+        help=f"{field.description}{' [required]' * field.is_required()}",
+        group=_GROUPS[section_of(field)],
+        negative=None if kind is bool and field.default else "",
+        show_default=(lambda _: field.default) if shows_default else False,
+        metavar="" if kind is bool else "N" if kind in (int, float, list[float]) else "TEXT",
+        consume_multiple=kind == list[float],
+        json_list=False,
+    )
+    return Annotated[kind | None, parameter]
+
+
+def _typed_as(annotation: Any) -> Any:
+    """What is typed on a command line for a setting of this type."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (types.UnionType, typing.Union):
+        return _typed_as(arguments[0])
+    if origin is Literal or annotation in (bool, int, float, list[float]):
+        return annotation
+    return list[str] if origin in (list, dict) else str

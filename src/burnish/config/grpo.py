@@ -1,0 +1,59 @@
+"""GRPO's settings. A preset is a set of defaults for independent choices, each of which can be set alone."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
+
+from burnish.config.options import option
+from burnish.config.settings import OnlineSettings
+
+CHOICES = ("advantage_scale", "ratio_level", "clipping", "clip_low", "clip_high", "normaliser")
+PRESETS = {
+    "grpo": ("group", "token", "objective", 0.2, 0.2, "sequence"),
+    "dapo": ("group", "token", "objective", 0.2, 0.28, "token"),
+    "dr_grpo": ("none", "token", "objective", 0.2, 0.2, "constant"),
+    "gspo": ("group", "sequence", "objective", 3e-4, 4e-4, "sequence"),
+    "cispo": ("group", "token", "weight", 1.0, 4.0, "token"),
+}
+
+
+class GRPO(OnlineSettings):
+    """Raise a reward by comparing several completions of each prompt."""
+
+    method: ClassVar[str] = "grpo"
+
+    preset: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = option("dapo", "Main", "The variant.")
+    kl_coef: float = option(0.0, "Main", "Weight of the KL to the starting model.", ge=0)
+    kl_times_ratio: bool = option(True, "Objective", "Weight the KL term by the ratio.")
+    mask_truncated: bool = option(False, "Objective", "Leave completions that hit the cap out of the loss.")
+    resample: int = option(
+        0, "Objective", "More batches to draw, at most, to replace groups of equal rewards.", ge=0
+    )
+
+    # The defaults below are never used: the preset fills in whichever are not given.
+    advantage_scale: Literal["group", "batch", "none"] = option(
+        None, "Objective", "Whose spread divides advantages."
+    )
+    ratio_level: Literal["token", "sequence"] = option(None, "Objective", "What has one importance ratio.")
+    clipping: Literal["objective", "weight"] = option(
+        None, "Objective", "Clip as PPO does, or only the weight."
+    )
+    clip_low: float = option(None, "Objective", "The ratio is clipped at 1 minus this.", ge=0, le=1)
+    clip_high: float = option(None, "Objective", "The ratio is clipped at 1 plus this.", ge=0)
+    normaliser: Literal["token", "sequence", "constant"] = option(
+        None, "Objective", "What the loss is a mean over."
+    )
+
+    skip_flat_groups: bool = option(True, "Machine", "Skip groups whose gradient is exactly zero.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_preset(cls, values: Any) -> Any:
+        preset = PRESETS.get(str(values.get("preset", cls.model_fields["preset"].default)), ())
+        return dict(zip(CHOICES, preset, strict=False)) | values
+
+    @model_validator(mode="after")
+    def _can_compare(self) -> Self:
+        if self.group_size < 2:
+            raise ValueError("GRPO compares a prompt's completions, so --group-size must be 2 or more.")
+        return self

@@ -1,0 +1,115 @@
+"""How a setting is declared, the forms that it may be given in, and what is said when it is wrong."""
+
+import difflib
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidationError
+from pydantic.fields import FieldInfo
+
+SECTIONS = ("Main", "Sampling", "Objective", "Optimisation", "Evaluation", "Data", "Saving", "Machine")
+
+
+def option(default: Any, section: str, description: str, **limits: Any) -> Any:
+    """Declare a setting. A default of `...` makes it required."""
+    return Field(default, description=description, json_schema_extra={"section": section}, **limits)
+
+
+def section_of(field: FieldInfo) -> str:
+    extra = field.json_schema_extra
+    return str(extra["section"]) if isinstance(extra, dict) else "Objective"
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggestion(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {spell(close[0])}?" if close else ""
+
+
+def explain(error: ValidationError, known: Iterable[str]) -> str:
+    """The first thing wrong, in the words of the command line."""
+    problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return f"There is no setting '{name}'.{suggestion(name.replace('-', '_'), known, repr)}"
+    if problem["type"] == "missing":
+        return f"{flag(name)} is required."
+    if problem["type"] == "value_error":
+        return f"{flag(name)}: {message}"
+    return f"{flag(name)} {message.removeprefix('Input ')}, not {problem['input']!r:.60}."
+
+
+def _text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _source(value: Any) -> Any:
+    if isinstance(_text(value), str) or (hasattr(value, "__len__") and hasattr(value, "__getitem__")):
+        return _text(value)
+    raise ValueError("give a file's path, a list of dicts or a datasets.Dataset.")
+
+
+def _pairs(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    items = [str(item).partition("=") for item in _listed(value)]
+    for key, equals, _ in items:
+        if not (key and equals):
+            raise ValueError(f"write KEY=VALUE, not '{key}'.")
+    return {key: text for key, _, text in items}
+
+
+def _typed_pairs(value: Any) -> Any:
+    """`enable_thinking=false` must reach a template as a boolean: the text "false" is true."""
+    if isinstance(value, Mapping):
+        return value
+
+    def typed(text: str) -> Any:
+        try:
+            parsed = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            return text
+        return text if parsed is None else parsed
+
+    return {key: typed(text) for key, text in _pairs(value).items()}
+
+
+def _named_sources(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    items = [_text(item) for item in _listed(value)]
+    if not all(isinstance(item, str) for item in items):
+        return {"": value}
+    named: dict[str, str] = {}
+    for item in items:
+        name, equals, path = item.partition("=")
+        if not equals or os.sep in name:
+            name, path = "", item
+        if name in named:
+            raise ValueError(
+                "give each set a name of its own, as in --eval easy=a.jsonl --eval hard=b.jsonl."
+            )
+        named[name] = path
+    return named
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Texts = Annotated[list[str], BeforeValidator(_listed)]
+Numbers = Annotated[list[float], BeforeValidator(_listed)]
+Source = Annotated[Any, BeforeValidator(_source)]
+NamedSources = Annotated[dict[str, Source], BeforeValidator(_named_sources)]
+Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]
+TypedPairs = Annotated[dict[str, Any], BeforeValidator(_typed_pairs)]
+RewardSpecs = Annotated[list[Any], BeforeValidator(_listed)]

@@ -1,0 +1,63 @@
+"""Recipes: settings as TOML. A run's config.toml is one, with a record of the versions that ran it."""
+
+import platform
+import tomllib
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from burnish.config.grpo import CHOICES
+from burnish.config.methods import SETTINGS
+from burnish.config.options import suggestion
+from burnish.config.settings import Settings
+from burnish.errors import InputError
+
+FORMAT = 1
+"""Of recipes and of the run folder as a whole."""
+
+
+def read_recipe(path: Path) -> tuple[str, dict[str, Any]]:
+    """The method's name and its settings, unchecked."""
+    try:
+        raw = path.read_bytes()
+        values = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"The recipe {path} is not valid TOML: {error}.") from None
+    written_as = values.pop("format", FORMAT)
+    if written_as not in range(1, FORMAT + 1):
+        raise InputError(
+            f"{path} has format {written_as}, and this burnish reads up to {FORMAT}. Upgrade it."
+        )
+    values.pop("versions", None)
+    if "method" not in values:
+        raise InputError(f'The recipe {path} names no method. Add a line such as: method = "grpo"')
+    return str(values.pop("method")), {key.replace("-", "_"): value for key, value in values.items()}
+
+
+def settings_class(method: str) -> type[Settings]:
+    if method not in SETTINGS:
+        hint = suggestion(method.lower(), SETTINGS) or f" The methods are {', '.join(SETTINGS)}."
+        raise InputError(f"There is no method '{method}'.{hint}")
+    return SETTINGS[method]
+
+
+def override(recipe: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Apply flags to a recipe. A new length or preset replaces what the recipe's own one decided."""
+    displaced = {"steps": ("epochs",), "epochs": ("steps",), "preset": CHOICES, "reward": ("reward_weights",)}
+    dropped = {
+        key for name, value in changes.items() if value != recipe.get(name) for key in displaced.get(name, ())
+    }
+    return {key: value for key, value in recipe.items() if key not in dropped} | changes
+
+
+def to_toml(method: str, settings: Settings) -> str:
+    values = {name: value for name, value in settings if value is not None}
+    versions = {name: version(name) for name in ("burnish", "torch", "transformers")}
+    versions["python"] = platform.python_version()
+    return tomli_w.dumps({"format": FORMAT, "method": method, **values, "versions": versions})

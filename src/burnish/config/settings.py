@@ -1,0 +1,120 @@
+"""The settings that every method has, and those that every sampling method has."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from burnish.config.options import (
+    NamedSources,
+    Numbers,
+    Pairs,
+    RewardSpecs,
+    Source,
+    Text,
+    Texts,
+    TypedPairs,
+    explain,
+    option,
+)
+from burnish.errors import InputError
+
+
+class Settings(BaseModel):
+    """What every run is given. A None is worked out when the run starts, and recorded in config.toml."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    method: ClassVar[str] = ""
+    """The command that takes these settings."""
+
+    model: Text = option(..., "Main", "A Hugging Face model's name or folder.")
+    data: Source = option(..., "Main", "The training data.")
+    out: Text = option(..., "Main", "A new folder for the run.")
+    eval: NamedSources = option({}, "Main", "Held-out data, as FILE or NAME=FILE. Repeatable.")
+    holdout: float = option(0.0, "Main", "Share of --data to hold out for evaluation.", ge=0, lt=1)
+    steps: int | None = option(None, "Main", "Batches to train on. One epoch if unset.", gt=0)
+    epochs: float | None = option(None, "Main", "The run's length in passes over the data.", gt=0)
+    batch_size: int = option(8, "Main", "Rows of data a step.", gt=0)
+    lr: float | None = option(None, "Main", "Peak learning rate. Suits the method if unset.", ge=0)
+
+    lr_schedule: Literal["constant", "linear", "cosine"] = option(
+        "constant", "Optimisation", "After warm-up."
+    )
+    warmup_steps: int = option(0, "Optimisation", "Steps over which the rate rises from 0.", ge=0)
+    max_grad_norm: float = option(1.0, "Optimisation", "Gradient clipping; 0 turns it off.", ge=0)
+    weight_decay: float = option(0.0, "Optimisation", "AdamW's decay, on matrices only.", ge=0)
+    adam_beta1: float = option(0.9, "Optimisation", "AdamW's first-moment decay.", ge=0, lt=1)
+    adam_beta2: float = option(0.999, "Optimisation", "AdamW's second-moment decay.", ge=0, lt=1)
+    seed: int = option(0, "Optimisation", "Decides the data order and every sample.", ge=0, lt=2**32)
+
+    eval_every: int | None = option(
+        None, "Evaluation", "Steps between evaluations. A fifth of the run.", gt=0
+    )
+    best: str | None = option(None, "Evaluation", "The metric that picks the best checkpoint.")
+
+    column: Pairs = option({}, "Data", "Read a column under another name: prompt=question. Repeatable.")
+    system_prompt: str | None = option(None, "Data", "System message for rows that have none.")
+    template_arg: TypedPairs = option({}, "Data", "KEY=VALUE for the chat template. Repeatable.")
+    chat_template: Text | None = option(None, "Data", "A Jinja file to use as the chat template.")
+    raw_prompts: bool = option(False, "Data", "Give text prompts as they are, with no chat template.")
+
+    save_every: int = option(500, "Saving", "Steps between checkpoints.", gt=0)
+    keep: int = option(2, "Saving", "Recent checkpoints to keep, beside the best.", gt=0)
+    log_every: int = option(1, "Saving", "Steps that one row of the log covers.", gt=0)
+
+    device: str = option("auto", "Machine", "auto, cpu, cuda, cuda:1 or mps.")
+    dtype: Literal["auto", "float32", "bfloat16"] = option("auto", "Machine", "Precision of the arithmetic.")
+    token_budget: int | None = option(None, "Machine", "Tokens a micro-batch. Changes memory only.", gt=0)
+    cache_gb: float | None = option(None, "Machine", "Memory for keys and values while sampling.", gt=0)
+    trust_remote_code: bool = option(False, "Machine", "Run Python code that comes with a model.")
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise InputError(explain(error, type(self).model_fields)) from None
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("Give --steps or --epochs, not both.")
+        return self
+
+
+class OnlineSettings(Settings):
+    """What a method that trains on its own samples is given."""
+
+    reward: RewardSpecs = option(
+        ..., "Main", "exact, number, regex:P, file.py:name, classifier:M:L or model:M. Repeatable."
+    )
+    reward_weights: Numbers = option([], "Objective", "One weight for each reward. All 1 if unset.")
+
+    group_size: int = option(8, "Main", "Completions sampled for each prompt.", gt=0)
+    max_new_tokens: int = option(256, "Main", "The cap on a completion's length.", gt=0)
+    temperature: float = option(1.0, "Sampling", "Of sampling, and of every log-probability.", gt=0)
+    top_p: float = option(1.0, "Sampling", "Sample from this much of the probability.", gt=0, le=1)
+    top_k: int = option(0, "Sampling", "Sample from this many tokens; 0 means all.", ge=0)
+    stop: Texts = option([], "Sampling", "Text that ends a completion. Repeatable.")
+
+    passes: int = option(1, "Optimisation", "Times that each batch is trained on.", gt=0)
+    minibatches: int = option(1, "Optimisation", "Updates in each pass over a batch.", gt=0)
+
+    eval_temperature: float = option(0.0, "Evaluation", "0 takes the likeliest token.", ge=0)
+    eval_samples: int = option(1, "Evaluation", "Completions for each held-out prompt.", gt=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_beta(cls, values: Any) -> Any:
+        if "beta" in values and "beta" not in cls.model_fields:
+            raise ValueError(f"{cls.method} has no --beta. The weight of the KL term is --kl-coef.")
+        return values
+
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        if self.eval_samples > 1 and self.eval_temperature == 0:
+            raise ValueError("Greedy samples are all alike. With --eval-samples, set --eval-temperature too.")
+        if "" in self.stop:
+            raise ValueError("--stop is empty, which would end every completion at once.")
+        if self.minibatches > self.batch_size * self.group_size:
+            raise ValueError("--minibatches is more than the completions in a step. Lower it.")
+        return self

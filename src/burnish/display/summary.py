@@ -1,0 +1,78 @@
+"""What a run says at its end: whether the model got better, an example, and where the model is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from burnish.display.text import duration, figure, inert, one_line
+from burnish.runlog.estimate import RowScore, estimate, paired_change
+
+EXAMPLE_WIDTH = 300
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One held-out set, row by row, before and after training."""
+
+    title: str
+    higher_is_better: bool
+    before: Sequence[RowScore]
+    after: Sequence[RowScore]
+
+
+@dataclass(frozen=True)
+class Summary:
+    steps: int
+    seconds: float
+    outcomes: list[Outcome]
+    example: dict[str, str]
+    remarks: list[str]
+    paths: dict[str, Path]
+
+
+def print_summary(summary: Summary) -> None:
+    lines = [Text(f"\nTrained {summary.steps} steps in {duration(summary.seconds)}.", "bold")]
+    for outcome in summary.outcomes:
+        lines += _verdict(outcome)
+    if not summary.outcomes:
+        advice = "Nothing was held out, so nothing shows that the model got better. Add --eval FILE or --holdout 0.1."
+        lines.append(Text(advice, "yellow"))
+    lines += [Text(inert(remark), "yellow") for remark in summary.remarks]
+    for table in (
+        {label: one_line(text, EXAMPLE_WIDTH) for label, text in summary.example.items()},
+        summary.paths,
+    ):
+        if table:
+            lines.append(Text())
+            lines += [
+                Text.assemble((f"{label:<8}", "dim"), inert(str(value))) for label, value in table.items()
+            ]
+    Console(highlight=False).print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _verdict(outcome: Outcome) -> list[Text]:
+    title = inert(outcome.title)
+    before, after = estimate(outcome.before), estimate(outcome.after)
+    paired = paired_change(outcome.before, outcome.after)
+    if not (before and after and paired):
+        return [Text(f"{title}: no row was scored both before and after, so there is no verdict.", "yellow")]
+    change, beyond_noise = paired
+    if not beyond_noise:
+        verdict = Text("No change beyond noise", "bold yellow")
+    elif (change.mean > 0) == outcome.higher_is_better:
+        verdict = Text("Better", "bold green")
+    else:
+        verdict = Text("Worse", "bold red")
+    low, high = figure(change.mean - change.margin), figure(change.mean + change.margin)
+    return [
+        Text(
+            f"{title}: {figure(before.mean)} ± {figure(before.stderr)} before, "
+            f"{figure(after.mean)} ± {figure(after.stderr)} after (standard errors, {change.rows} rows)"
+        ),
+        Text.assemble(
+            verdict, f": {'+' * (change.mean >= 0)}{figure(change.mean)}, 95% interval {low} to {high}."
+        ),
+    ]

@@ -1,0 +1,198 @@
+"""What the methods that train on their own samples share: sampling, rewards, ratios and their metrics."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.config.settings import OnlineSettings
+from burnish.data import Renderer, Row
+from burnish.groups import Batch, Completion, Group, completions_of
+from burnish.methods.advantages import all_equal, rewards_of
+from burnish.model.language_model import LanguageModel
+from burnish.rewards import Rewards, Sample
+from burnish.rollout import Engine, Request, Sampling
+from burnish.runlog.estimate import RowScore
+from burnish.training.method import Method, UnusableRow
+from burnish.training.models import Models
+
+S = TypeVar("S", bound=OnlineSettings)
+
+TRAINING_NOISE, EVALUATION_NOISE, MINIBATCH_NOISE = range(3)
+
+
+class OnlineMethod(Method[S]):
+    shown: ClassVar[dict[str, str]] = {"reward": "reward", "length": "completions/mean_length", "kl": "kl"}
+
+    def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
+        super().__init__(settings, renderer, context)
+        self.rewards = Rewards(
+            settings.reward, settings.reward_weights or None, trust_remote_code=settings.trust_remote_code
+        )
+        self.required_columns = self.rewards.required_columns
+        self.goals = dict.fromkeys(["reward", *(f"rewards/{name}/mean" for name in self.rewards.names)], True)
+
+    def load(self, models: Models) -> None:
+        assert self.settings.cache_gb and self.settings.token_budget
+        self.rewards.start(self.settings.device)
+        self.policy = models.policy()
+        self.backbone = self.policy.backbone
+        self.engine = Engine(
+            self.policy,
+            end_ids=self.renderer.end_ids,
+            decode=self.renderer.decode,
+            context=self.context,
+            cache_bytes=int(self.settings.cache_gb * 1e9),
+            token_budget=self.settings.token_budget,
+        )
+
+    def close(self) -> None:
+        self.rewards.close()
+
+    def recorded_settings(self) -> dict[str, Any]:
+        named = zip(self.rewards.references, self.rewards.names, strict=True)
+        return {"reward": [reference or f"<{name}>" for reference, name in named]}
+
+    def encode(self, row: Row) -> Group:
+        prompt = self.renderer.prompt_ids(row)
+        if len(prompt) >= self.context:
+            raise UnusableRow(
+                f"has a prompt of {len(prompt)} tokens, and the model's context is {self.context}"
+            )
+        return Group(prompt)
+
+    def roll_out(self, groups: list[Group]) -> list[Group]:
+        """Sample and score. Returns the groups without the completions that got no score."""
+        self.sample(groups, self.settings.group_size, self.settings.temperature, TRAINING_NOISE)
+        self.score(groups)
+        return [
+            group.keeping([each for each in group.completions if each.reward is not None]) for group in groups
+        ]
+
+    def evaluate(self, groups: list[Group]) -> list[RowScore]:
+        # Every evaluation has the same noise, so that a change in the score is a change in the model.
+        self.sample(groups, self.settings.eval_samples, self.settings.eval_temperature, EVALUATION_NOISE)
+        self.score(groups)
+        return [(sum(rewards), len(rewards)) for rewards in (rewards_of([group]) for group in groups)]
+
+    def sample(self, groups: list[Group], samples: int, temperature: float, noise: int) -> None:
+        settings = self.settings
+        sampling = Sampling(
+            settings.max_new_tokens, temperature, settings.top_k or None, settings.top_p, settings.stop
+        )
+        requests = [Request(group.prompt, samples, (settings.seed, noise, group.serial)) for group in groups]
+        with self.timer.phase("generate"):
+            for group, completions in zip(groups, self.engine.generate(requests, sampling), strict=True):
+                group.completions = completions
+        self._record_completions(completions_of(groups))
+
+    def score(self, groups: list[Group]) -> None:
+        samples = [
+            Sample(g.row.columns, each.text, each.ids) for g in groups if g.row for each in g.completions
+        ]
+        with self.timer.phase("reward"):
+            scores = self.rewards.score(samples, self.state)
+        for index, completion in enumerate(completions_of(groups)):
+            completion.reward = scores.total[index]
+            completion.rewards = {name: values[index] for name, values in scores.by_name.items()}
+            completion.extras = {name: values[index] for name, values in scores.extras.items()}
+        self.metrics.mean("reward", scores.total)
+        self.metrics.std("reward_std", scores.total)
+        self.metrics.mean("frac_reward_zero_std", [all_equal(rewards_of([group])) for group in groups])
+        self.metrics.sum("reward_failures", scores.failures)
+        for name, values in scores.by_name.items():
+            self.metrics.mean(f"rewards/{name}/mean", values)
+            self.metrics.std(f"rewards/{name}/std", values)
+        for name, logged in scores.metrics.items():
+            self.metrics.mean(name, logged)
+
+    def annotate(self, groups: list[Group], column: str, model: LanguageModel) -> None:
+        """Store a frozen model's log-probabilities of the sampled tokens."""
+        with self.timer.phase("reference"):
+            for batch in self.batches(groups):
+                batch[column] = model.logps(batch, self.settings.temperature)
+
+    def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
+        settings = self.settings
+        for number in range(settings.passes):
+            order = np.random.default_rng([settings.seed, MINIBATCH_NOISE, self.state.global_step, number])
+            parts = _split(groups, settings.minibatches, order)
+            if number == 0:
+                # The first update sees the sampling weights itself. The later ones must look now.
+                later = [group for part in parts[1:] for group in part if self.has_gradient(group)]
+                self._remember_old_logps(later)
+            yield from parts
+
+    def log_ratio(self, batch: Batch, logp: Tensor) -> Tensor:
+        """Log of the policy's probability now over what it was when the batch was sampled."""
+        if "old_logp" not in batch:
+            self._set_old_logps(batch, logp.detach())
+        return logp - batch["old_logp"]
+
+    def record_clipping(
+        self, batch: Batch, ratio: Tensor, advantage: Tensor, low: float, high: float
+    ) -> None:
+        below, above = (ratio < 1 - low) & (advantage < 0), (ratio > 1 + high) & (advantage > 0)
+        self.metrics.mean("clip_ratio/low_mean", below)
+        self.metrics.mean("clip_ratio/high_mean", above)
+        self.metrics.mean("clip_ratio/region_mean", below | above)
+        self.metrics.min("clip_ratio/low_min", batch.mean(below))
+        self.metrics.max("clip_ratio/high_max", batch.mean(above))
+
+    def samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
+        for group in groups:
+            assert group.row
+            for each in group.completions:
+                yield {
+                    "row": group.row.index,
+                    "prompt": group.row.columns["prompt"],
+                    "completion": each.text,
+                    "length": len(each),
+                    "truncated": each.truncated,
+                    "reward": each.reward,
+                    "rewards": each.rewards,
+                    "advantage": float(each["advantage"].mean()) if "advantage" in each.columns else None,
+                    **({"extra": each.extras} if each.extras else {}),
+                }
+
+    def _remember_old_logps(self, groups: list[Group]) -> None:
+        with self.timer.phase("forward_backward"), torch.no_grad():
+            for batch in self.batches(groups):
+                self._set_old_logps(batch, self.policy.logps(batch, self.settings.temperature))
+
+    def _set_old_logps(self, batch: Batch, logp: Tensor) -> None:
+        """Keep the trainer's log-probs under the sampling weights, and measure the sampler against them."""
+        batch["old_logp"] = logp
+        gap = logp - batch["sampler_logp"]
+        for kind in ("mean", "max"):
+            getattr(self.metrics, kind)(f"sampling/sampling_logp_difference/{kind}", gap.abs())
+        for kind in ("min", "mean", "max"):
+            getattr(self.metrics, kind)(f"sampling/importance_sampling_ratio/{kind}", gap.exp())
+
+    def _record_completions(self, completions: list[Completion]) -> None:
+        lengths = [len(each) for each in completions]
+        terminated = [len(each) for each in completions if not each.truncated]
+        for kind in ("min", "mean", "max"):
+            getattr(self.metrics, kind)(f"completions/{kind}_length", lengths)
+            getattr(self.metrics, kind)(f"completions/{kind}_terminated_length", terminated)
+            self.metrics.otherwise(f"completions/{kind}_terminated_length", 0.0)
+        self.metrics.mean("completions/clipped_ratio", [each.truncated for each in completions])
+        self.metrics.ratio("entropy", sum(float(each["entropy"].sum()) for each in completions), sum(lengths))
+
+
+def _split(groups: list[Group], parts: int, order: np.random.Generator) -> list[list[Group]]:
+    """Minibatches of equal size. Groups are shuffled whole, so that most still share their prompt."""
+    if parts == 1:
+        return [groups]
+    shuffled, total = [groups[index] for index in order.permutation(len(groups))], len(completions_of(groups))
+    minibatches: list[list[Group]] = [[] for _ in range(parts)]
+    seen = 0
+    for group in shuffled:
+        places = [(seen + index) * parts // total for index in range(len(group.completions))]
+        for part in dict.fromkeys(places):
+            kept = [each for each, place in zip(group.completions, places, strict=True) if place == part]
+            minibatches[part].append(group.keeping(kept))
+        seen += len(places)
+    return minibatches

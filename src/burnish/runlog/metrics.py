@@ -1,0 +1,72 @@
+"""Gathers a step's metrics as sums and counts, so that no figure is a mean of means."""
+
+import math
+from typing import Any
+
+_OTHERWISE = " otherwise"
+
+
+class Metrics:
+    """Each method takes a number, a list or a tensor. A key that never gets a value is left out."""
+
+    def __init__(self, tallies: dict[str, list[Any]] | None = None) -> None:
+        self.tallies = tallies or {}
+        """For each key, its kind and its running figures. It is plain JSON."""
+
+    def ratio(self, key: str, total: float, count: float) -> None:
+        tally = self.tallies.setdefault(key, ["mean", 0.0, 0])
+        tally[1] += total
+        tally[2] += count
+
+    def mean(self, key: str, values: Any) -> None:
+        numbers = _numbers(values)
+        self.ratio(key, sum(numbers), len(numbers))
+
+    def sum(self, key: str, values: Any) -> None:
+        self.tallies.setdefault(key, ["sum", 0])[1] += sum(_numbers(values))
+
+    def min(self, key: str, values: Any) -> None:
+        if numbers := _numbers(values):
+            self.tallies[key] = ["min", min(numbers + self.tallies.get(key, [])[1:])]
+
+    def max(self, key: str, values: Any) -> None:
+        if numbers := _numbers(values):
+            self.tallies[key] = ["max", max(numbers + self.tallies.get(key, [])[1:])]
+
+    def std(self, key: str, values: Any) -> None:
+        _, count, mean, squares = self.tallies.get(key, ["std", 0, 0.0, 0.0])
+        for number in _numbers(values):  # Welford's update, which gives exactly 0 for equal values.
+            count, shift = count + 1, number - mean
+            mean += shift / count
+            squares += shift * (number - mean)
+        self.tallies[key] = ["std", count, mean, squares]
+
+    def otherwise(self, key: str, value: float) -> None:
+        """What the key reads as if it gets no value."""
+        self.tallies[f"{key}{_OTHERWISE}"] = ["otherwise", value]
+
+    def result(self) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        for key, (kind, *tally) in sorted(self.tallies.items()):
+            if kind == "otherwise":
+                figures.setdefault(key.removesuffix(_OTHERWISE), tally[0])
+            elif kind == "mean" and tally[1]:
+                figures[key] = tally[0] / tally[1]
+            elif kind == "std" and tally[0]:
+                figures[key] = math.sqrt(tally[2] / max(tally[0] - 1, 1))
+            elif kind not in ("mean", "std"):
+                figures[key] = tally[0]
+        return figures
+
+
+def _numbers(values: Any) -> list[float]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return [
+        float(value)
+        for value in ([values] if isinstance(values, int | float) else values)
+        if value is not None
+    ]
+
+
+def eval_key(set_name: str, metric: str) -> str:
+    return f"eval_{set_name}_{metric}" if set_name else f"eval_{metric}"

@@ -1,0 +1,87 @@
+"""A run's folder: where everything in it is, and what can be read from it."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import InputError
+
+STATE = "trainer_state.json"
+
+
+class Run:
+    """A finished or unfinished run, read from its folder."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def final(self) -> Path:
+        """The last weights, with the tokenizer."""
+        return self.folder / "final"
+
+    @property
+    def best(self) -> Path | None:
+        """The checkpoint that did best on held-out data; with no such data, the latest."""
+        state = self.folder / STATE
+        step = json.loads(state.read_bytes())["best_global_step"] if state.exists() else None
+        return checkpoint_path(self, step) if step else next(reversed(checkpoints(self).values()), None)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The rows of the log, in order."""
+        return list(read_lines(metrics_path(self)))
+
+
+def config_path(run: Run) -> Path:
+    return run.folder / "config.toml"
+
+
+def metrics_path(run: Run) -> Path:
+    return run.folder / "metrics.jsonl"
+
+
+def samples_path(run: Run) -> Path:
+    return run.folder / "samples.jsonl"
+
+
+def checkpoint_path(run: Run, step: int) -> Path:
+    return run.folder / f"checkpoint-{step}"
+
+
+def checkpoints(run: Run) -> dict[int, Path]:
+    """By step, oldest first."""
+    names = (re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run.folder.glob("checkpoint-*"))
+    return {step: checkpoint_path(run, step) for step in sorted(int(name[1]) for name in names if name)}
+
+
+def require_unused(run: Run) -> None:
+    folder = run.folder
+    if config_path(run).exists() or (folder / STATE).exists() or checkpoints(run):
+        raise InputError(f"{folder} already holds a run, which is never overwritten. Choose another --out.")
+    if folder.exists() and (
+        not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir())
+    ):
+        raise InputError(f"{folder} exists and is not an empty folder. Choose another --out.")
+
+
+def append_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    # A lone surrogate, which UTF-8 cannot hold, is written as its JSON escape.
+    with path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+
+
+def read_lines(path: Path) -> Iterable[dict[str, Any]]:
+    """The whole lines of one of the run's logs. The last may still be being written."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (json.loads(line) for line in file if line.endswith(b"\n"))

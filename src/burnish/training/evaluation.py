@@ -1,0 +1,53 @@
+"""Evaluates the held-out sets, and remembers their first and latest results for the verdict."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from burnish.display.text import figure
+from burnish.runlog.estimate import RowScore, estimate
+from burnish.runlog.metrics import Metrics, eval_key
+from burnish.training.job import Job
+
+log = logging.getLogger("burnish")
+
+
+@dataclass
+class Result:
+    """One evaluation of one set."""
+
+    scores: list[RowScore]
+    example: dict[str, Any] = field(default_factory=dict)
+
+
+@torch.no_grad()
+def evaluate(job: Job, name: str) -> tuple[Result, dict[str, float], list[dict[str, Any]]]:
+    """The result, the metrics under their logged keys, and the samples."""
+    method, started = job.method, time.perf_counter()
+    training_metrics, method.metrics = method.metrics, Metrics()
+    try:
+        groups = job.encoder.encode(job.held_out[name])
+        scores = method.evaluate(groups)
+        figures = method.metrics.result()
+    finally:
+        method.metrics = training_metrics
+    samples = list(method.samples(groups))
+    goal = next(iter(method.goals))
+    if overall := estimate(scores):
+        figures |= {goal: overall.mean, f"{goal}_stderr": overall.stderr}
+        shown = f"{figure(overall.mean)} ± {figure(overall.stderr)}"
+        log.info("step %d  %s %s", method.state.global_step, eval_key(name, goal), shown)
+    else:
+        log.warning("No row of %s was scored, so it has no %s.", job.held_out[name].name, goal)
+    seconds = time.perf_counter() - started
+    figures |= {
+        "num_tokens": method.state.num_input_tokens_seen,
+        "runtime": seconds,
+        "samples_per_second": len(groups) / seconds,
+        "steps_per_second": len(groups) / job.settings.batch_size / seconds,
+    }
+    row = {eval_key(name, key): value for key, value in figures.items()}
+    return Result(scores, samples[0] if samples else {}), row, samples

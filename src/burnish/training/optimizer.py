@@ -1,0 +1,62 @@
+"""AdamW with clipping and a schedule. Its state is plain tensors keyed by parameter name."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from burnish.config.settings import Settings
+
+
+def lr_factor(schedule: str, steps_done: int, warmup_steps: int, steps: int) -> float:
+    """The share of the peak rate for the next step, as transformers counts it: warm-up starts at 0."""
+    if steps_done < warmup_steps:
+        return steps_done / warmup_steps
+    progress = (steps_done - warmup_steps) / max(steps - warmup_steps, 1)
+    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
+        schedule
+    ]
+
+
+class Optimizer:
+    def __init__(self, parameters: dict[str, nn.Parameter], settings: Settings) -> None:
+        self._parameters = parameters
+        self._max_norm = settings.max_grad_norm or math.inf
+        matrices = [each for each in parameters.values() if each.ndim > 1]
+        vectors = [each for each in parameters.values() if each.ndim <= 1]
+        self._adamw = torch.optim.AdamW(
+            [
+                {"params": matrices, "weight_decay": settings.weight_decay},
+                {"params": vectors, "weight_decay": 0.0},
+            ],
+            betas=(settings.adam_beta1, settings.adam_beta2),
+            fused=True,
+        )
+
+    def gradient_norm(self) -> float:
+        gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
+        return float(nn.utils.get_total_norm(gradients))
+
+    def step(self, lr: float, gradient_norm: float) -> None:
+        parameters = self._parameters.values()
+        if gradient_norm > self._max_norm:
+            nn.utils.clip_grads_with_norm_(
+                parameters, self._max_norm, torch.tensor(gradient_norm, device="cpu")
+            )
+        for parameter in parameters:
+            # Skipped groups leave no gradient where training them would leave zeros, and Adam moves on zeros.
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
+        self._adamw.step()
+
+    def clear_gradients(self) -> None:
+        self._adamw.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": value
+            for name, parameter in self._parameters.items()
+            for key, value in self._adamw.state.get(parameter, {}).items()
+        }
