@@ -22,22 +22,21 @@ def with_flags(settings: type[Settings], action: Callable[..., Any]) -> Callable
     def command(**given: Any) -> Any:
         return action(**{name: value for name, value in given.items() if value is not None})
 
+    annotations = {name: _annotation(name, field) for name, field in settings.model_fields.items()}
+    annotations |= dict.fromkeys(settings.refused, Annotated[str | None, Parameter(show=False)])
     parameters = [
-        inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_annotation(name, field)
-        )
-        for name, field in settings.model_fields.items()
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in annotations.items()
     ]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    command.__annotations__ = annotations
     return command
 
 
 def training_app(settings: type[Settings], action: Callable[..., Any], example: str) -> App:
     return App(
         name=settings.method,
-        help=f"{settings.__doc__}\n\nExample: burnish {settings.method} {example}",
-        help_epilogue=f"\n{ALL_FLAGS} describes every flag.",
+        help_epilogue=f"{ALL_FLAGS} describes every flag. An example:\n\nburnish {settings.method} {example}",
         default_command=with_flags(settings, action),
     )
 

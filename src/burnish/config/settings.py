@@ -14,6 +14,7 @@ from burnish.config.options import (
     Texts,
     TypedPairs,
     explain,
+    flag,
     option,
 )
 from burnish.errors import InputError
@@ -26,6 +27,8 @@ class Settings(BaseModel):
 
     method: ClassVar[str] = ""
     """The command that takes these settings."""
+    refused: ClassVar[dict[str, str]] = {}
+    """Settings that other trainers have, and what to use instead."""
 
     model: Text = option(..., "Main", "A Hugging Face model's name or folder.")
     data: Source = option(..., "Main", "The training data.")
@@ -69,6 +72,8 @@ class Settings(BaseModel):
     trust_remote_code: bool = option(False, "Machine", "Run Python code that comes with a model.")
 
     def __init__(self, **values: Any) -> None:
+        for name in self.refused.keys() & values:
+            raise InputError(f"{self.method} has no {flag(name)}. {self.refused[name]}")
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -83,6 +88,8 @@ class Settings(BaseModel):
 
 class OnlineSettings(Settings):
     """What a method that trains on its own samples is given."""
+
+    refused: ClassVar[dict[str, str]] = {"beta": "The weight of the KL term is --kl-coef."}
 
     reward: RewardSpecs = option(
         ..., "Main", "exact, number, regex:P, file.py:name, classifier:M:L or model:M. Repeatable."
@@ -101,13 +108,6 @@ class OnlineSettings(Settings):
 
     eval_temperature: float = option(0.0, "Evaluation", "0 takes the likeliest token.", ge=0)
     eval_samples: int = option(1, "Evaluation", "Completions for each held-out prompt.", gt=0)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_no_beta(cls, values: Any) -> Any:
-        if "beta" in values and "beta" not in cls.model_fields:
-            raise ValueError(f"{cls.method} has no --beta. The weight of the KL term is --kl-coef.")
-        return values
 
     @model_validator(mode="after")
     def _can_sample(self) -> Self:

@@ -38,8 +38,8 @@ def print_summary(summary: Summary) -> None:
     for outcome in summary.outcomes:
         lines += _verdict(outcome)
     if not summary.outcomes:
-        advice = "Nothing was held out, so nothing shows that the model got better. Add --eval FILE or --holdout 0.1."
-        lines.append(Text(advice, "yellow"))
+        advice = "Nothing was held out, so nothing shows that the model got better."
+        lines.append(Text(f"{advice} Add --eval FILE or --holdout 0.1.", "yellow"))
     lines += [Text(inert(remark), "yellow") for remark in summary.remarks]
     for table in (
         {label: one_line(text, EXAMPLE_WIDTH) for label, text in summary.example.items()},

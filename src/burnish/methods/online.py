@@ -15,6 +15,7 @@ from burnish.model.language_model import LanguageModel
 from burnish.rewards import Rewards, Sample
 from burnish.rollout import Engine, Request, Sampling
 from burnish.runlog.estimate import RowScore
+from burnish.runlog.metrics import OUR_KEYS
 from burnish.training.method import Method, UnusableRow
 from burnish.training.models import Models
 
@@ -106,7 +107,7 @@ class OnlineMethod(Method[S]):
             self.metrics.mean(f"rewards/{name}/mean", values)
             self.metrics.std(f"rewards/{name}/std", values)
         for name, logged in scores.metrics.items():
-            self.metrics.mean(name, logged)
+            self.metrics.mean(f"logged/{name}" if OUR_KEYS.fullmatch(name) else name, logged)
 
     def annotate(self, groups: list[Group], column: str, model: LanguageModel) -> None:
         """Store a frozen model's log-probabilities of the sampled tokens."""

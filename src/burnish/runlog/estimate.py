@@ -1,4 +1,4 @@
-"""Held-out figures with their uncertainty. The row is the unit: its samples and tokens are not independent."""
+"""Held-out figures with their uncertainty. The unit is the row: its samples are not independent."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Estimate:
         """Half of the 95% confidence interval."""
         freedom = max(self.rows - 1, 1)
         # Student's quantile as a series in 1/freedom, within 1% for every count of rows.
-        series = (1.96, 2.372, 2.823, 2.556, 3.0)
+        series = (1.96, 2.372, 2.823, 2.556, 1.59, 1.405)
         return self.stderr * sum(term / freedom**power for power, term in enumerate(series))
 
 

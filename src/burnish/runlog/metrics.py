@@ -1,7 +1,15 @@
 """Gathers a step's metrics as sums and counts, so that no figure is a mean of means."""
 
 import math
+import re
 from typing import Any
+
+OUR_KEYS = re.compile(
+    r"steps?|epoch|loss|grad_norm|learning_rate|num_tokens|step_time|runtime|entropy|kl|reverse_kl|advantage"
+    r"|reward(_std|_stderr|_failures)?|frac_(reward_zero_std|groups_skipped)|rewards/.+/(mean|std)"
+    r"|skipped_rows|empty_updates|(timer|completions|clip_ratio|sampling|objective|policy|val|loss)/.*|eval_.*"
+)
+"""Names that a user's own metrics may not take."""
 
 _OTHERWISE = " otherwise"
 

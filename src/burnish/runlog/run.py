@@ -72,6 +72,9 @@ def require_unused(run: Run) -> None:
         not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir())
     ):
         raise InputError(f"{folder} exists and is not an empty folder. Choose another --out.")
+    home = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not (home.is_dir() and os.access(home, os.W_OK)):
+        raise InputError(f"{home} is not a folder that can be written to. Choose another --out.")
 
 
 def append_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:

@@ -199,9 +199,8 @@ class Trainer:
             }
         remarks = []
         if self.steps_with_gradient < steps / 2:
-            remarks.append(
-                f"Only {self.steps_with_gradient} of {steps} steps had a gradient. {self.method.no_gradient_advice}"
-            )
+            advice = self.method.no_gradient_advice
+            remarks.append(f"Only {self.steps_with_gradient} of {steps} steps had a gradient. {advice}")
         paths = {"model": self.run.final}
         if self.state.best_global_step not in (None, steps):
             paths["best"] = Path(str(self.state.best_model_checkpoint))

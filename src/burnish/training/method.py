@@ -52,7 +52,7 @@ class Method(ABC, Generic[S]):
         self.required_columns: dict[str, str] = {}
         """Columns beyond the shape's, and who needs each."""
         self.goals: dict[str, bool] = {"loss": False}
-        """Held-out metrics that `--best` may name, and whether higher is better. The first is the verdict's."""
+        """Held-out metrics that `--best` may name, and whether higher is better. The first decides."""
 
     @abstractmethod
     def load(self, models: Models) -> None: ...

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/burnish/model/kernel/csrc/*)
+
+.PHONY: demo test lint benchmark
+
+# Every demo gets a folder of its own: runs/demo, then runs/demo-2, and so on.
+demo: $(VENV)/.core
+	@out=runs/demo; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/demo-$$n; done; \
+	$(BIN)/burnish run recipes/sums.toml --out $$out $(FLAGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 $(FLAGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python benchmarks/compare.py $(FLAGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing burnish into $(VENV)"
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/pip
+	@echo "Installing burnish and its development tools into $(VENV)"
+	$(PIP) --editable '.[dev]'
+	@touch $@ $(VENV)/.core
