@@ -1,0 +1,71 @@
+"""The arithmetic that a step cannot do without, and how fast this machine multiplies matrices."""
+
+import timeit
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from burnish.model.kernel import matmul
+
+# On some CPUs the kernel leaves tall products to torch, so it gets a flatter one as well.
+PEAK_SHAPES = [(1536, 1536, 1536), (96, 1536, 4608)]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A dense model's forward FLOPs, at two for each multiply-add."""
+
+    layers: int
+    """For a token, in the linear layers below the head."""
+    head: int
+    """For a scored token."""
+    attention: int
+    """For a token and one of the keys that it sees."""
+
+    @classmethod
+    def of(cls, name):
+        config = AutoConfig.from_pretrained(name)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        matrices = [p for key, p in model.base_model.named_parameters() if p.ndim == 2 and "embed" not in key]
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return cls(
+            layers=2 * sum(matrix.numel() for matrix in matrices),
+            head=2 * model.get_output_embeddings().weight.numel(),
+            attention=4 * config.num_hidden_layers * config.num_attention_heads * width,
+        )
+
+    def forward(self, groups):
+        """One pass over (prompt ids, completion lengths) groups: its FLOPs with weights, and in attention."""
+        prefixes = {tuple(prompt[:end]) for prompt, _ in groups for end in range(1, len(prompt) + 1)}
+        # A completion's last token is never an input, and its first is predicted by the prompt's last.
+        inputs = [len(prompt) + n for prompt, lengths in groups for each in lengths for n in range(1, each)]
+        scored = len({tuple(prompt) for prompt, _ in groups}) + len(inputs)
+        keys_seen = [*map(len, prefixes), *inputs]
+        return self.layers * len(keys_seen) + self.head * scored, self.attention * sum(keys_seen)
+
+
+def useful_flops(groups, forward_only, trained_groups, policy):
+    """The FLOPs of a step's matrix products, with nothing counted that could be shared or left out.
+
+    Each model in `forward_only` (the sampler, a reference) makes one pass over all the groups. Training
+    makes a forward pass and a backward pass of twice its cost, over the groups that were not skipped. In any
+    pass, a prefix that prompts share counts once, a prompt counts once for its whole group, the head counts
+    only where a token is predicted, and attention counts only the keys that the causal mask shows.
+
+    Padding, recomputation, element-wise work and the optimiser count for nothing, though their time does.
+    """
+    return sum(sum(model.forward(groups)) for model in forward_only) + 3 * sum(policy.forward(trained_groups))
+
+
+def matmul_peak():
+    """The best fp32 FLOP/s that torch or burnish's kernel reaches on a large product."""
+    rates = []
+    for rows, depth, columns in PEAK_SHAPES:
+        x, weight = torch.randn(rows, depth), torch.randn(columns, depth)
+        for multiply in (torch.mm, matmul):
+            seconds = min(timeit.repeat(partial(multiply, x, weight.T), number=1, repeat=5))
+            rates.append(2 * rows * depth * columns / seconds)
+    return max(rates)

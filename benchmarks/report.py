@@ -1,0 +1,96 @@
+"""Turns measurements into Markdown."""
+
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean, median
+
+PACKAGES = ("burnish", "trl", "torch", "transformers")
+
+
+def machine():
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return {
+        "cpu": named[1] if named else platform.processor() or platform.machine(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "versions": {"Python": platform.python_version()} | {name: version(name) for name in PACKAGES},
+    }
+
+
+def timed(measurement):
+    """The first step pays for warm-up and for the optimiser's state."""
+    return measurement["steps"][1:]
+
+
+def per_step(measurement, key):
+    return fmean(step[key] for step in timed(measurement))
+
+
+def median_seconds(runs):
+    return median(per_step(each, "seconds") for each in runs)
+
+
+def mean_of(runs, key, form):
+    values = [step[key] for each in runs for step in timed(each)]
+    return "-" if None in values else format(fmean(values), form)
+
+
+def comparison(ours, theirs):
+    ratios = [per_step(b, "seconds") / per_step(a, "seconds") for a, b in zip(ours, theirs, strict=True)]
+    spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" if len(ratios) > 1 else ""
+    both = (ours, theirs)
+    return {
+        "burnish s/step": f"{median_seconds(ours):.2f}",
+        "TRL s/step": f"{median_seconds(theirs):.2f}",
+        "ratio": f"{median(ratios):.2f}x{spread}",
+        "completion tokens/step": " / ".join(mean_of(runs, "completion_tokens", ".0f") for runs in both),
+        "groups tied": " / ".join(mean_of(runs, "tied", ".0%") for runs in both),
+        "groups skipped": mean_of(ours, "skipped", ".0%"),
+        "peak GB": " / ".join(f"{max(each['peak_gb'] for each in runs):.1f}" for runs in both),
+    }
+
+
+def breakdown(ours, phases, peak):
+    steps = [step for each in ours for step in timed(each)]
+    rate = sum(step["flops"] for step in steps) / sum(step["seconds"] for step in steps)
+    cells = {phase: f"{fmean(step['phases'].get(phase, 0) for step in steps):.2f}" for phase in phases}
+    return cells | {"useful GFLOP/s": f"{rate / 1e9:.0f}", "share of peak": f"{rate / peak:.0%}"}
+
+
+def table(rows):
+    header = list(next(iter(rows.values())))
+    lines = [["workload", *header], ["---", *["---:"] * len(header)]]
+    lines += [[name, *cells.values()] for name, cells in rows.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def label(measurement):
+    return ", ".join(filter(None, (measurement["workload"], measurement["variant"])))
+
+
+def report(measurements):
+    """Each measurement of burnish is set against TRL's from the same run. Empty with no such pair."""
+    peers = {(each["workload"], each["run"]): each for each in measurements if each["side"] == "TRL"}
+    paired = [m for m in measurements if m["side"] == "burnish" and (m["workload"], m["run"]) in peers]
+    if not paired:
+        return ""
+    ours = {name: [each for each in paired if label(each) == name] for name in map(label, paired)}
+    theirs = {name: [peers[each["workload"], each["run"]] for each in runs] for name, runs in ours.items()}
+    phases = {phase for each in paired for step in timed(each) for phase in step["phases"]}
+    phases = sorted(phases, key=lambda phase: (phase != "generate", phase == "other", phase))
+    first, peak = paired[0], max(each["peak_flops"] for each in paired)
+    versions = ", ".join(f"{name} {number}" for name, number in first["versions"].items())
+    return "\n\n".join(
+        [
+            f"{first['cpu']}, threads: {first['threads']}, {first['system']}, fp32, "
+            f"{first['kernel']} kernel. Measured matmul peak: {peak / 1e9:.0f} GFLOP/s.\n{versions}.",
+            f"Runs: {max(map(len, ours.values()))}. Timed steps a run: {len(timed(first))}. Seconds and "
+            "ratios are medians over runs. Two figures in a cell are burnish / TRL.\n"
+            "A tied group has equal rewards; TRL skips none.",
+            table({name: comparison(ours[name], theirs[name]) for name in ours}),
+            "burnish's mean seconds a step by phase:",
+            table({name: breakdown(runs, phases, peak) for name, runs in ours.items()}),
+        ]
+    )

@@ -1,0 +1,56 @@
+"""burnish's side: its defaults, through the public API, with figures read from the run's log."""
+
+import torch
+from flops import Cost, matmul_peak, useful_flops
+from measure import increments, peak_gb, step_record
+
+import burnish
+from burnish.data import PROMPTS, Renderer, open_table
+from burnish.model.hub import load_tokenizer
+from burnish.model.kernel import kernel_name
+from burnish.runlog.run import read_lines, samples_path
+
+
+def sampled_groups(trained, step, prompts):
+    """A step's groups as (prompt ids, completion lengths), and those of them that have an advantage."""
+    lengths, with_advantage = {}, set()
+    for sample in read_lines(samples_path(trained)):
+        if sample["step"] == step:
+            lengths.setdefault(sample["row"], []).append(sample["length"])
+            if sample["advantage"]:
+                with_advantage.add(sample["row"])
+    return [[(prompts[row], lengths[row]) for row in rows] for rows in (lengths, with_advantage)]
+
+
+def run(job, out):
+    settings_class = getattr(burnish, job["method"])
+    settings = settings_class(**job["settings"], data=job["rows"], out=out, device="cpu", dtype="float32")
+    trained = burnish.train(settings)
+    # Read before the counting below allocates anything.
+    memory = peak_gb()
+
+    renderer, table = (
+        Renderer(load_tokenizer(settings.model, trust_remote_code=False)),
+        open_table(job["rows"], PROMPTS),
+    )
+    prompts = [renderer.prompt_ids(table[index]) for index in range(len(table))]
+    policy, log, steps = Cost.of(settings.model), trained.history, []
+    for row, tokens in zip(log, increments([row["num_tokens"] for row in log]), strict=True):
+        groups, with_advantage = sampled_groups(trained, row["step"], prompts)
+        skipped = row.get("frac_groups_skipped", 0.0)
+        forward_only = [policy, policy] if settings.kl_coef else [policy]
+        phases = {key.removeprefix("timer/"): row[key] for key in row if key.startswith("timer/")}
+        del phases["training_step"]
+        steps.append(
+            step_record(
+                row["step_time"],
+                tokens,
+                sum(sum(lengths) for _, lengths in groups),
+                tied=row.get("frac_reward_zero_std"),
+                skipped=skipped,
+                phases=phases,
+                flops=useful_flops(groups, forward_only, with_advantage if skipped else groups, policy),
+            )
+        )
+    machine = {"threads": torch.get_num_threads(), "kernel": kernel_name(), "peak_flops": matmul_peak()}
+    return {"steps": steps, "peak_gb": memory, **machine}

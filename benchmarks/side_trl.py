@@ -1,0 +1,93 @@
+"""TRL's side, with the fastest settings found for it on a CPU."""
+
+import runpy
+import time
+
+import torch
+import trl
+from datasets import Dataset
+from measure import increments, peak_gb, step_record
+from transformers import TrainerCallback
+
+MICRO_BATCH = 4
+"""Sequences in one forward and backward pass."""
+FP32 = {"dtype": "float32"}
+
+
+class Stopwatch(TrainerCallback):
+    """Times whole steps, from before sampling until after the optimiser."""
+
+    def __init__(self):
+        self.seconds = []
+
+    def on_step_begin(self, *_, **__):
+        self.started = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        self.seconds.append(time.perf_counter() - self.started)
+
+
+def sampling_arguments(settings):
+    return {
+        "per_device_train_batch_size": MICRO_BATCH,
+        "gradient_accumulation_steps": settings["batch_size"] * settings["group_size"] // MICRO_BATCH,
+        "max_completion_length": settings["max_new_tokens"],
+        "shuffle_dataset": False,
+    }
+
+
+def grpo(settings, arguments, **parts):
+    file, _, name = settings["reward"].rpartition(":")
+    config = trl.GRPOConfig(
+        **arguments,
+        **sampling_arguments(settings),
+        num_generations=settings["group_size"],
+        beta=settings.get("kl_coef", 0.0),
+        loss_type="dapo",
+        epsilon_high=0.28,
+    )
+    return trl.GRPOTrainer(args=config, reward_funcs=runpy.run_path(file)[name], **parts)
+
+
+TRAINERS = {"GRPO": grpo}
+
+
+def completion_tokens(trainer, settings, row):
+    return row["completions/mean_length"] * settings["batch_size"] * settings["group_size"]
+
+
+def run(job, out):
+    settings, stopwatch = job["settings"], Stopwatch()
+    arguments = {
+        "output_dir": str(out),
+        "max_steps": settings["steps"],
+        "seed": settings["seed"],
+        "learning_rate": settings["lr"],
+        "lr_scheduler_type": "constant",
+        "use_cpu": True,
+        "bf16": False,
+        "activation_checkpointing": False,
+        "model_init_kwargs": FP32,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    trainer = TRAINERS[job["method"]](
+        settings,
+        arguments,
+        model=settings["model"],
+        train_dataset=Dataset.from_list([job["rows"][index] for index in job["order"]]),
+        callbacks=[stopwatch],
+    )
+    trainer.train()
+
+    log = [row for row in trainer.state.log_history if "num_tokens" in row]
+    tokens = increments([row["num_tokens"] for row in log])
+    steps = [
+        step_record(
+            seconds, count, completion_tokens(trainer, settings, row), tied=row.get("frac_reward_zero_std")
+        )
+        for seconds, count, row in zip(stopwatch.seconds, tokens, log, strict=True)
+    ]
+    return {"steps": steps, "peak_gb": peak_gb(), "threads": torch.get_num_threads()}

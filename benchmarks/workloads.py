@@ -1,0 +1,33 @@
+"""What is compared. Settings go by burnish's names, and side_trl.py translates them."""
+
+from dataclasses import dataclass, field
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# So low a rate leaves the policy where it began, and every step samples from the same model.
+COMMON = {"model": SMALL, "lr": 1e-9}
+
+
+@dataclass(frozen=True)
+class Workload:
+    method: str
+    """The name of burnish's settings class."""
+    data: str
+    """A maker in synthetic.py, or the stem of a file in --data-dir."""
+    settings: dict
+    variants: dict = field(default_factory=lambda: {"": {}})
+    """burnish runs once for each, with these further settings, against one run of TRL."""
+
+
+def grpo(reward, prompts, samples, cap, **more):
+    return {"reward": reward, "batch_size": prompts, "group_size": samples, "max_new_tokens": cap, **more}
+
+
+CHAT = grpo("polite", 2, 8, cap=128, kl_coef=0.04)
+ARITH = grpo("last_number", 4, 4, cap=128)
+
+WORKLOADS = {
+    "chat": Workload("GRPO", "chat", CHAT),
+    "arith": Workload("GRPO", "arith", ARITH, {"": {}, "no skipping": {"skip_flat_groups": False}}),
+    "lookup": Workload("GRPO", "lookup", grpo("last_number", 2, 8, cap=32)),
+}

@@ -1,0 +1,88 @@
+import json
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Imports the benchmark's modules, and forgets them afterwards: their names are common ones."""
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    yield import_module
+    for path in BENCHMARKS.glob("*.py"):
+        if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
+            del sys.modules[path.stem]
+
+
+def test_both_sides_do_the_same_work(tiny_model, tmp_path):
+    log = tmp_path / "measurements.jsonl"
+    log.write_text('{"from": "an earlier run"}\n')
+    flags = ["chat", "--model", tiny_model, "--max-new-tokens", "6", "--json", log]
+    process = subprocess.run(
+        [sys.executable, BENCHMARKS / "compare.py", *flags], capture_output=True, text=True
+    )
+    assert process.returncode == 0, process.stderr
+
+    earlier, ours, theirs = map(json.loads, log.read_text().splitlines())
+    assert (earlier, ours["side"], theirs["side"]) == ({"from": "an earlier run"}, "burnish", "TRL")
+    assert len({step["prompt_tokens"] for step in ours["steps"]}) == 3, "the steps' rows must be told apart"
+    for step, peer in zip(ours["steps"], theirs["steps"], strict=True):
+        assert step["prompt_tokens"] == peer["prompt_tokens"]
+        assert 80 <= step["completion_tokens"] <= 16 * 6
+        assert 80 <= peer["completion_tokens"] <= 16 * 6
+        assert {"generate", "reference", "forward_backward", "optimizer"} <= set(step["phases"])
+        assert sum(step["phases"].values()) == pytest.approx(step["seconds"])
+    seconds = [sum(step["seconds"] for step in side["steps"][1:]) for side in (ours, theirs)]
+    assert f"| {seconds[1] / seconds[0]:.2f}x |" in process.stdout
+
+
+def test_flops_of_one_sequence_match_torch_s_count(load, tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(9)[None], logits_to_keep=4)
+    counts = counter.get_flop_counts()["Global"]
+    weights, attention = load("flops").Cost.of(tiny_model).forward([([1, 2, 3, 4, 5, 6], [4])])
+    assert weights == counts[torch.ops.aten.mm]
+    # Eager attention multiplies all 81 pairs of places, of which the mask shows 45.
+    assert attention == pytest.approx(counts[torch.ops.aten.bmm] * 45 / 81, rel=0.01)
+
+
+def test_flops_count_shared_prefixes_once_and_train_only_the_groups_given(load):
+    flops = load("flops")
+    tokens = flops.Cost(layers=1, head=0, attention=0)
+    groups = [([7, 8, 1], [3, 2]), ([7, 8, 2, 3], [1, 5])]
+    assert flops.useful_flops(groups, [tokens], [], tokens) == (2 + 1 + 2) + (2 + 1 + 0 + 4)
+    assert flops.useful_flops(groups, [], groups[:1], tokens) == 3 * (3 + 2 + 1)
+
+
+def test_the_ratio_is_the_median_of_each_run_s_own(load):
+    def runs(*seconds):
+        step = {"completion_tokens": 10, "tied": None, "skipped": 0}
+        return [{"steps": [step | {"seconds": 99}, step | {"seconds": s}], "peak_gb": 1} for s in seconds]
+
+    assert load("report").comparison(runs(1, 2, 4), runs(9, 4, 12))["ratio"] == "3.00x (2.00-9.00)"
+
+
+def test_a_data_folder_gives_the_rows_and_the_rewards(load, tmp_path, capsys):
+    compare, flags = load("compare"), ["arith", "--data-dir", str(tmp_path)]
+    assert compare.main(flags) == 2
+    assert "rewards.py is missing" in capsys.readouterr().err
+    (tmp_path / "rewards.py").touch()
+    assert compare.main(flags) == 2
+    assert "arith.jsonl" in capsys.readouterr().err
+
+    row = {"prompt": [{"role": "user", "content": "2 + 2?"}], "answer": "4"}
+    (tmp_path / "arith.jsonl").write_text(json.dumps(row))
+    jobs = compare.jobs_of("arith", 0, compare.parse_arguments(flags))
+    assert [job["settings"].get("skip_flat_groups") for job in jobs] == [None, False, None]
+    for job in jobs:
+        assert job["rows"] == [row] * 12
+        assert job["settings"]["reward"] == f"{tmp_path / 'rewards.py'}:last_number"
