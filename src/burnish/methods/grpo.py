@@ -28,9 +28,9 @@ class GRPOMethod(OnlineMethod[GRPO]):
         wanted = len(groups)
         # DAPO's dynamic sampling: a group of equal rewards makes way for one that carries signal.
         for _ in range(self.settings.resample):
-            if sum(not all_equal(rewards_of([group])) for group in groups) >= wanted:
+            if sum(map(self._carries_signal, groups)) >= wanted:
                 break
-            groups = sorted(groups + self.roll_out(draw()), key=lambda group: all_equal(rewards_of([group])))
+            groups = sorted(groups + self.roll_out(draw()), key=self._carries_signal, reverse=True)
         return self.collect(groups[:wanted])
 
     def collect(self, groups: list[Group]) -> list[Group]:
@@ -39,6 +39,10 @@ class GRPOMethod(OnlineMethod[GRPO]):
             groups = [
                 group.keeping([each for each in group.completions if not each.truncated]) for group in groups
             ]
+        # Judged on whole groups: a part that one pass skipped would have no old log-probs in the next.
+        self._with_advantage = {
+            group.serial for group in groups if any(each.columns["advantage"] for each in group.completions)
+        }
         if self.reference:
             self.annotate(groups, "reference_logp", self.reference)
         return groups
@@ -68,7 +72,7 @@ class GRPOMethod(OnlineMethod[GRPO]):
         }[self.settings.normaliser]
 
     def has_gradient(self, group: Group) -> bool:
-        flat = all(each.columns["advantage"] == 0 for each in group.completions)
+        flat = group.serial not in self._with_advantage
         return not (flat and self.settings.skip_flat_groups and not self.reference)
 
     def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
@@ -78,3 +82,7 @@ class GRPOMethod(OnlineMethod[GRPO]):
             for batch in self.batches([group for group in update if not self.has_gradient(group)]):
                 self.record_clipping(batch, batch["advantage"] + 1, batch["advantage"], 0, 0)
             yield update
+
+    def _carries_signal(self, group: Group) -> bool:
+        masked = self.settings.mask_truncated and all(each.truncated for each in group.completions)
+        return not (masked or all_equal(rewards_of([group])))
