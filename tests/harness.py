@@ -87,7 +87,7 @@ def train(settings_class, **values):
         return {name: each.detach().clone() for name, each in parameters.items()}
 
     def step(trainer):
-        parameters.update(trainer.models.parameters())
+        parameters.update({name: each for name, (each, _) in trainer.models.parameters().items()})
         steps.append(Step())
         return real_step(trainer)
 

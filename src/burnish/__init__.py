@@ -5,16 +5,43 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from burnish.api import train
+    from burnish.config.distill import Distill
     from burnish.config.grpo import GRPO
+    from burnish.config.offline import DPO, SFT, RewardModel
+    from burnish.config.rlhf import PPO, RLOO
     from burnish.errors import BurnishError, InputError
+    from burnish.methods.offline import OfflineMethod
+    from burnish.methods.online import OnlineMethod
+    from burnish.methods.pairs import PairMethod
     from burnish.runlog.run import Run
 
-__all__ = ["GRPO", "BurnishError", "InputError", "Run", "train"]
+__all__ = [
+    "DPO",
+    "GRPO",
+    "PPO",
+    "RLOO",
+    "SFT",
+    "BurnishError",
+    "Distill",
+    "InputError",
+    "OfflineMethod",
+    "OnlineMethod",
+    "PairMethod",
+    "RewardModel",
+    "Run",
+    "train",
+]
 
 _HOMES = {
     "api": ("train",),
+    "config.distill": ("Distill",),
     "config.grpo": ("GRPO",),
+    "config.offline": ("DPO", "SFT", "RewardModel"),
+    "config.rlhf": ("PPO", "RLOO"),
     "errors": ("BurnishError", "InputError"),
+    "methods.offline": ("OfflineMethod",),
+    "methods.online": ("OnlineMethod",),
+    "methods.pairs": ("PairMethod",),
     "runlog.run": ("Run",),
 }
 

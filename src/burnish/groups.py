@@ -52,6 +52,10 @@ class Group:
     row: Row | None = None
     serial: int = 0
     """How many rows were drawn before this one. Sampling noise derives from it."""
+    split: str = "train"
+    """Or the evaluation set that it is from, as `eval` or `eval_NAME`."""
+    has_gradient: bool = True
+    """A group whose gradient is exactly zero is counted but not computed."""
 
     def keeping(self, completions: list[Completion]) -> "Group":
         return replace(self, completions=completions)
@@ -90,11 +94,27 @@ class Batch:
 
     def sum(self, per_token: Tensor) -> Tensor:
         """One sum for each completion."""
-        return torch.stack([part.sum() for part in per_token.split(self._sizes)])
+        return torch.stack([part.sum() for part in per_token.contiguous().split(self._sizes)])
 
     def mean(self, per_token: Tensor) -> Tensor:
         """One mean for each completion."""
         return self.sum(per_token) / self.lengths
+
+    def by_group(self, values: Tensor) -> Tensor:
+        """One sum for each group, of values for each token, each completion or each group."""
+        if len(values) == len(self.groups):
+            return values
+        per_completion = values if len(values) == len(self.completions) else self.sum(values)
+        sizes = [len(group.completions) for group in self.groups]
+        return torch.stack([part.sum() for part in per_completion.split(sizes)])
+
+    def per_completion(self, name: str) -> Tensor:
+        """A column that holds one number for each completion."""
+        return self.tensor([float(completion.columns[name]) for completion in self.completions])
+
+    def pick(self, over_vocabulary: Tensor, tokens: slice) -> Tensor:
+        """From one row for each of these tokens, the entry of the token itself."""
+        return over_vocabulary.gather(1, self.targets[tokens, None])[:, 0]
 
     def spread(self, per_completion: Tensor) -> Tensor:
         """Give every token its completion's value."""

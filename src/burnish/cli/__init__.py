@@ -12,6 +12,12 @@ from burnish.errors import BurnishError, InputError
 
 COMMANDS = {
     "grpo": ("train:grpo", "Raise a reward by comparing several completions of each prompt."),
+    "ppo": ("train:ppo", "Raise a reward with a learned baseline for every token."),
+    "rloo": ("train:rloo", "Raise a reward against the mean of a prompt's other completions."),
+    "distill": ("train:distill", "Teach a model to answer as a stronger one would."),
+    "dpo": ("train:dpo", "Make the chosen answer of each pair likelier than the rejected one."),
+    "sft": ("train:sft", "Teach a model to give the answers in a file."),
+    "reward-model": ("train:reward-model", "Train a model to score chosen answers above rejected ones."),
     "run": ("run:run", "Train from a recipe file."),
 }
 

@@ -22,7 +22,11 @@ def with_flags(settings: type[Settings], action: Callable[..., Any]) -> Callable
     def command(**given: Any) -> Any:
         return action(**{name: value for name, value in given.items() if value is not None})
 
-    annotations = {name: _annotation(name, field) for name, field in settings.model_fields.items()}
+    defaults = settings.defaults_for({})
+    annotations = {
+        name: _annotation(name, field, defaults.get(name, field.default))
+        for name, field in settings.model_fields.items()
+    }
     annotations |= dict.fromkeys(settings.refused, Annotated[str | None, Parameter(show=False)])
     parameters = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -41,15 +45,15 @@ def training_app(settings: type[Settings], action: Callable[..., Any], example: 
     )
 
 
-def _annotation(name: str, field: FieldInfo) -> Any:
+def _annotation(name: str, field: FieldInfo, default: Any) -> Any:
     kind = _typed_as(field.annotation)
-    shows_default = not field.is_required() and bool(field.default)
+    shows_default = not field.is_required() and bool(default)
     parameter = Parameter(
         name=flag(name),
-        help=f"{field.description}{' [required]' * field.is_required()}",
+        help=f"{field.description or ''}{' [required]' * field.is_required()}",
         group=_GROUPS[section_of(field)],
-        negative=None if kind is bool and field.default else "",
-        show_default=(lambda _: field.default) if shows_default else False,
+        negative=None if kind is bool and default else "",
+        show_default=(lambda _: default) if shows_default else False,
         metavar="" if kind is bool else "N" if kind in (int, float, list[float]) else "TEXT",
         consume_multiple=kind == list[float],
         json_list=False,

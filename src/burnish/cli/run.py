@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from burnish.cli.flags import with_flags
-from burnish.config.recipe import override, read_recipe, settings_class
+from burnish.config.recipe import find_method, override, read_recipe
 
 
 def run(recipe: Path, /, *flags: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> None:
@@ -23,8 +23,8 @@ def run(recipe: Path, /, *flags: Annotated[str, Parameter(allow_leading_hyphen=T
     """
     from burnish.api import train
 
-    method, values = read_recipe(recipe)
-    settings = settings_class(method)
+    name, values = read_recipe(recipe)
+    settings, method = find_method(name)
     parser = App(
         name="burnish run",
         default_command=with_flags(settings, dict),
@@ -32,4 +32,4 @@ def run(recipe: Path, /, *flags: Annotated[str, Parameter(allow_leading_hyphen=T
         exit_on_error=False,
         result_action="return_value",
     )
-    train(settings(**override(values, parser(flags))))
+    train(settings(**override(values, parser(flags))), method=method)

@@ -46,14 +46,10 @@ class GRPO(OnlineSettings):
 
     skip_flat_groups: bool = option(True, "Machine", "Skip groups whose gradient is exactly zero.")
 
-    @model_validator(mode="before")
     @classmethod
-    def _fill_in_preset(cls, values: Any) -> Any:
-        preset = PRESETS.get(str(values.get("preset", cls.model_fields["preset"].default)), ())
-        return dict(zip(CHOICES, preset, strict=False)) | values
+    def defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(CHOICES, PRESETS.get(str(given.get("preset", "dapo")), ()), strict=False))
 
     @model_validator(mode="after")
     def _can_compare(self) -> Self:
-        if self.group_size < 2:
-            raise ValueError("GRPO compares a prompt's completions, so --group-size must be 2 or more.")
-        return self
+        return self.with_groups("GRPO")

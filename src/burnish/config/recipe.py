@@ -11,6 +11,7 @@ import tomli_w
 from burnish.config.grpo import CHOICES
 from burnish.config.methods import SETTINGS
 from burnish.config.options import suggestion
+from burnish.config.references import load_object
 from burnish.config.settings import Settings
 from burnish.errors import InputError
 
@@ -40,11 +41,17 @@ def read_recipe(path: Path) -> tuple[str, dict[str, Any]]:
     return str(values.pop("method")), {key.replace("-", "_"): value for key, value in values.items()}
 
 
-def settings_class(method: str) -> type[Settings]:
-    if method not in SETTINGS:
-        hint = suggestion(method.lower(), SETTINGS) or f" The methods are {', '.join(SETTINGS)}."
-        raise InputError(f"There is no method '{method}'.{hint}")
-    return SETTINGS[method]
+def find_method(name: str) -> tuple[type[Settings], Any]:
+    """The settings class of a recipe's method, and the method's class if it is a user's own."""
+    if ":" in name:
+        own = load_object(name)
+        if not hasattr(own, "Settings"):
+            raise InputError(f"{name} is no method. Derive it from burnish.OnlineMethod or OfflineMethod.")
+        return own.Settings, own
+    if name not in SETTINGS:
+        hint = suggestion(name.lower(), SETTINGS) or f" The methods are {', '.join(SETTINGS)}."
+        raise InputError(f"There is no method '{name}'.{hint}")
+    return SETTINGS[name], None
 
 
 def override(recipe: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

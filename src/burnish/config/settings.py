@@ -39,7 +39,10 @@ class Settings(BaseModel):
     epochs: float | None = option(None, "Main", "The run's length in passes over the data.", gt=0)
     batch_size: int = option(8, "Main", "Rows of data a step.", gt=0)
     lr: float | None = option(None, "Main", "Peak learning rate. Suits the method if unset.", ge=0)
+    lora_rank: int | None = option(None, "Main", "Train a LoRA adapter of this rank, not all weights.", ge=0)
 
+    lora_alpha: float = option(32.0, "Optimisation", "The adapter is scaled by this over its rank.", gt=0)
+    lora_target: Texts = option([], "Optimisation", "A layer to adapt, such as q_proj. All linear ones.")
     lr_schedule: Literal["constant", "linear", "cosine"] = option(
         "constant", "Optimisation", "After warm-up."
     )
@@ -75,9 +78,14 @@ class Settings(BaseModel):
         for name in self.refused.keys() & values:
             raise InputError(f"{self.method} has no {flag(name)}. {self.refused[name]}")
         try:
-            super().__init__(**values)
+            super().__init__(**self.defaults_for(values) | values)
         except ValidationError as error:
             raise InputError(explain(error, type(self).model_fields)) from None
+
+    @classmethod
+    def defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Defaults that differ from the inherited ones, or that follow from other settings."""
+        return {}
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -92,7 +100,10 @@ class OnlineSettings(Settings):
     refused: ClassVar[dict[str, str]] = {"beta": "The weight of the KL term is --kl-coef."}
 
     reward: RewardSpecs = option(
-        ..., "Main", "exact, number, regex:P, file.py:name, classifier:M:L or model:M. Repeatable."
+        ...,
+        "Main",
+        "exact, number, regex:P, file.py:name, classifier:M:L or model:M. Repeatable.",
+        min_length=1,
     )
     reward_weights: Numbers = option([], "Objective", "One weight for each reward. All 1 if unset.")
 
@@ -117,4 +128,9 @@ class OnlineSettings(Settings):
             raise ValueError("--stop is empty, which would end every completion at once.")
         if self.minibatches > self.batch_size * self.group_size:
             raise ValueError("--minibatches is more than the completions in a step. Lower it.")
+        return self
+
+    def with_groups(self, who: str) -> Self:
+        if self.group_size < 2:
+            raise ValueError(f"{who} compares a prompt's completions, so --group-size must be 2 or more.")
         return self

@@ -5,11 +5,13 @@ from burnish.data.loading import open_table
 from burnish.data.messages import prompt_text
 from burnish.data.order import Order
 from burnish.data.rendering import Renderer
-from burnish.data.shapes import PROMPTS, Shape
+from burnish.data.shapes import PAIRS, PROMPTS, TARGETS, Shape
 from burnish.data.table import Row, Table
 
 __all__ = [
+    "PAIRS",
     "PROMPTS",
+    "TARGETS",
     "Order",
     "Renderer",
     "Row",

@@ -29,7 +29,7 @@ def split_holdout(table: Table, fraction: float, seed: int) -> tuple[Table, Tabl
 
 def _prompt_hash(row: Row, seed: int) -> int:
     # A shape with no prompt column keeps equal rows together.
-    prompt = row.columns.get("prompt", row.columns)
+    prompt = row.columns.get("prompt") or row.columns
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     text = json.dumps([seed, prompt], sort_keys=True)

@@ -94,7 +94,9 @@ class _RowChecker:
         self.columns.update(dict.fromkeys(origins))
         layout = self._shape.recognise(origins)
         if missing := [column for column in layout if column not in origins]:
-            raise missing_column(missing[0], keys, self._renames, where)
+            lacking = [column for column in missing if column != "prompt"] or missing
+            error = missing_column(lacking[0], keys, self._renames, where)
+            raise InputError(f"{self._shape.summary} {error}".lstrip())
         return _Plan(origins, layout)
 
 

@@ -33,6 +33,31 @@ def text_or_messages(cell: Any) -> Prompt:
     return messages
 
 
+def reply(cell: Any) -> Prompt:
+    """Check a cell that holds an answer. An empty one is the method's to report."""
+    if cell is None or cell == [] or isinstance(cell, str):
+        return cell or ""
+    if isinstance(cell, int | float) and not isinstance(cell, bool):
+        return str(cell)
+    if not isinstance(cell, list | dict):
+        return text_or_messages(cell)
+    return [
+        _message(item, number) for number, item in enumerate(cell if isinstance(cell, list) else [cell], 1)
+    ]
+
+
+def conversation(cell: Any) -> Prompt:
+    if isinstance(cell, str) and cell.strip():
+        raise CellError(f"holds text. It must be a list of messages such as [{_EXAMPLE}].")
+    return text_or_messages(cell)
+
+
+def plain_text(cell: Any) -> Prompt:
+    if cell and not isinstance(cell, str):
+        raise CellError(f"holds {cell!r:.60}. It must be text.")
+    return text_or_messages(cell)
+
+
 def _message(item: Any, number: int) -> Message:
     if not isinstance(item, dict) or not isinstance(item.get("role"), str) or not item["role"].strip():
         raise CellError(f"has no role in message {number}: {item!r:.60}. Write messages as {_EXAMPLE}.")

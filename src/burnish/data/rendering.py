@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import jinja2
 
-from burnish.data.messages import Message
+from burnish.data.messages import Message, Prompt
 from burnish.data.table import Row
 from burnish.data.textfile import open_text
 from burnish.errors import InputError
@@ -38,7 +38,7 @@ class Renderer:
         self._system_prompt = system_prompt
         self._template_args = dict(template_args)
         self._has_template = bool(tokenizer.chat_template)
-        self._text_is_chat = self._has_template and not raw_prompts
+        self.text_is_chat = self._has_template and not raw_prompts
         self._template_name = f"the chat template {chat_template or 'of the tokenizer'}"
 
         self._check_settings_apply()
@@ -50,23 +50,26 @@ class Renderer:
         self.end_ids: frozenset[int] = frozenset(token for token in ends if token is not None)
 
     def prompt_ids(self, row: Row) -> list[int]:
-        prompt = row.columns["prompt"]
+        return self.prompt_as_ids(row.columns["prompt"], row.where)
+
+    def prompt_as_ids(self, prompt: Prompt, where: str) -> list[int]:
         if not isinstance(prompt, str):
-            ids = self._chat_ids(prompt, row.where)
-        elif self._text_is_chat:
-            ids = self._chat_ids([{"role": "user", "content": prompt}], row.where)
+            continued = prompt[-1]["role"] == "assistant"
+            ids = self.chat_ids(prompt, where, opening=not continued, continued=continued)
+        elif self.text_is_chat:
+            ids = self.chat_ids([{"role": "user", "content": prompt}], where, opening=True)
         else:
-            ids = self._text_ids(prompt)
+            ids = self.text_ids(prompt)
         if not ids:
-            raise InputError(f"{row.where}: the prompt comes to no tokens. Check it and the chat template.")
+            raise InputError(f"{where}: the prompt comes to no tokens. Check it and the chat template.")
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return cast(str, text)
 
-    def _text_ids(self, text: str) -> list[int]:
-        ids: list[int] = self.tokenizer.encode(text)
+    def text_ids(self, text: str) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(text, verbose=False)
         # Text that was rendered beforehand already starts with the token that the tokenizer adds.
         if ids[:2] == [self.tokenizer.bos_token_id] * 2:
             plain = self.tokenizer.encode(text, add_special_tokens=False)
@@ -74,16 +77,16 @@ class Renderer:
                 return ids[1:]
         return ids
 
-    def _chat_ids(self, messages: list[Message], where: str) -> list[int]:
+    def chat_ids(
+        self, messages: list[Message], where: str, *, opening: bool = False, continued: bool = False
+    ) -> list[int]:
+        """With `opening`, an assistant's turn is begun after them. With `continued`, the last stays open."""
         if not self._has_template:
             raise InputError(f"{where}: the prompt is a list of messages, but {_NO_TEMPLATE}, or use text.")
         if self._system_prompt is not None and all(message["role"] != "system" for message in messages):
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        continued = messages[-1]["role"] == "assistant"
         try:
-            return self._apply(
-                messages, add_generation_prompt=not continued, continue_final_message=continued
-            )
+            return self._apply(messages, add_generation_prompt=opening, continue_final_message=continued)
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(
                 f"{where}: {self._template_name} fails on this prompt ({error}). "
@@ -92,7 +95,7 @@ class Renderer:
 
     def _apply(self, messages: list[Message], **options: Any) -> Any:
         return self.tokenizer.apply_chat_template(
-            messages, return_dict=False, **options, **self._template_args
+            messages, return_dict=False, tokenizer_kwargs={"verbose": False}, **options, **self._template_args
         )
 
     def _probe(self, messages: list[Message]) -> str | None:
@@ -114,7 +117,7 @@ class Renderer:
         for flag in filter(given.get, given):
             if not self._has_template:
                 raise InputError(f"{flag} has no effect, because {_NO_TEMPLATE}, or drop {flag}.")
-            if not self._text_is_chat:
+            if not self.text_is_chat:
                 raise InputError(f"{flag} needs the chat template, which --raw-prompts turns off. Drop one.")
 
     def _check_template_args(self) -> None:

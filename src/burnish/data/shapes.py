@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.data.messages import text_or_messages
+from burnish.data.messages import conversation, plain_text, reply, text_or_messages
 
 # Each column that must be there, with the function that returns its cell normalised or raises CellError.
 Layout = Mapping[str, Callable[[Any], Any]]
@@ -15,14 +15,34 @@ class Shape:
     """The layouts that a method accepts, the preferred one first. Other columns pass through."""
 
     layouts: tuple[Layout, ...]
+    summary: str = ""
+    """Said when a row has none of them."""
 
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for layout in self.layouts for name in layout))
 
     def recognise(self, columns: Collection[str]) -> Layout:
-        """The first layout that the columns satisfy, or else the one that lacks the fewest."""
-        return min(self.layouts, key=lambda layout: sum(name not in columns for name in layout))
+        """The first layout that the columns satisfy, or else the one that they come closest to."""
+        whole = (layout for layout in self.layouts if all(name in columns for name in layout))
+        return next(whole, None) or max(
+            self.layouts, key=lambda layout: sum(name in columns for name in layout)
+        )
 
 
-PROMPTS = Shape(layouts=({"prompt": text_or_messages},))
+PROMPTS = Shape(layouts=({"prompt": text_or_messages},), summary="This method reads prompts.")
+PAIRS = Shape(
+    layouts=(
+        {"prompt": text_or_messages, "chosen": reply, "rejected": reply},
+        {"chosen": reply, "rejected": reply},
+    ),
+    summary="This method reads preference pairs: 'prompt', 'chosen' and 'rejected', or the last two alone.",
+)
+TARGETS = Shape(
+    layouts=(
+        {"messages": conversation},
+        {"prompt": text_or_messages, "completion": reply},
+        {"text": plain_text},
+    ),
+    summary="This method reads 'messages', or 'prompt' and 'completion', or 'text'.",
+)

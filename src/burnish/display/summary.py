@@ -60,7 +60,9 @@ def _verdict(outcome: Outcome) -> list[Text]:
     if not (before and after and paired):
         return [Text(f"{title}: no row was scored both before and after, so there is no verdict.", "yellow")]
     change, beyond_noise = paired
-    if not beyond_noise:
+    if not beyond_noise and abs(change.mean) > change.margin:
+        verdict = Text("Too few rows changed to tell", "bold yellow")
+    elif not beyond_noise:
         verdict = Text("No change beyond noise", "bold yellow")
     elif (change.mean > 0) == outcome.higher_is_better:
         verdict = Text("Better", "bold green")

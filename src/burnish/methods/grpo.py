@@ -1,8 +1,8 @@
 """GRPO (Shao et al., 2024), with the choices that DAPO, Dr. GRPO, GSPO and CISPO make differently."""
 
-from collections.abc import Callable, Iterator
-from typing import ClassVar
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from burnish.config.grpo import GRPO
@@ -14,11 +14,6 @@ from burnish.training.models import Models
 
 
 class GRPOMethod(OnlineMethod[GRPO]):
-    no_gradient_advice: ClassVar[str] = (
-        "A group teaches only if its rewards differ. Read samples.jsonl to see whether the task is too hard, "
-        "too easy or cut off by --max-new-tokens; then try a larger --group-size, or --resample."
-    )
-
     def load(self, models: Models) -> None:
         super().load(models)
         self.reference = models.reference() if self.settings.kl_coef else None
@@ -39,12 +34,11 @@ class GRPOMethod(OnlineMethod[GRPO]):
             groups = [
                 group.keeping([each for each in group.completions if not each.truncated]) for group in groups
             ]
-        # Judged on whole groups: a part that one pass skipped would have no old log-probs in the next.
-        self._with_advantage = {
-            group.serial for group in groups if any(each.columns["advantage"] for each in group.completions)
-        }
         if self.reference:
-            self.annotate(groups, "reference_logp", self.reference)
+            self.add_logps(groups, "reference_logp", self.reference)
+        elif self.settings.skip_flat_groups:
+            for group in groups:
+                group.has_gradient = any(each.columns["advantage"] for each in group.completions)
         return groups
 
     def loss(self, batch: Batch) -> Tensor:
@@ -60,8 +54,8 @@ class GRPOMethod(OnlineMethod[GRPO]):
             kl = kl_estimate(logp, batch["reference_logp"])
             loss = loss + settings.kl_coef * (kl * log_ratio.exp() if settings.kl_times_ratio else kl)
             self.metrics.mean("kl", kl)
-        self.record_clipping(batch, ratio, advantage, settings.clip_low, settings.clip_high)
-        return batch.mean(loss).sum() if settings.normaliser == "sequence" else loss.sum()
+        self._record_clipping(batch, ratio)
+        return batch.mean(loss) if settings.normaliser == "sequence" else loss
 
     def count(self, groups: list[Group]) -> float:
         completions = completions_of(groups)
@@ -71,17 +65,17 @@ class GRPOMethod(OnlineMethod[GRPO]):
             "constant": len(completions) * self.settings.max_new_tokens,
         }[self.settings.normaliser]
 
-    def has_gradient(self, group: Group) -> bool:
-        flat = group.serial not in self._with_advantage
-        return not (flat and self.settings.skip_flat_groups and not self.reference)
+    def record_skipped(self, batch: Batch) -> None:
+        self._record_clipping(batch, torch.ones_like(batch["advantage"]))
 
-    def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
-        self.metrics.mean("frac_groups_skipped", [not self.has_gradient(group) for group in groups])
-        for update in super().updates(groups):
-            # With no advantage nothing is clipped, but the tokens still count in the shares.
-            for batch in self.batches([group for group in update if not self.has_gradient(group)]):
-                self.record_clipping(batch, batch["advantage"] + 1, batch["advantage"], 0, 0)
-            yield update
+    def _record_clipping(self, batch: Batch, ratio: Tensor) -> None:
+        below = (ratio < 1 - self.settings.clip_low) & (batch["advantage"] < 0)
+        above = (ratio > 1 + self.settings.clip_high) & (batch["advantage"] > 0)
+        self.metrics.mean("clip_ratio/low_mean", below)
+        self.metrics.mean("clip_ratio/high_mean", above)
+        self.metrics.mean("clip_ratio/region_mean", below | above)
+        self.metrics.min("clip_ratio/low_min", batch.mean(below))
+        self.metrics.max("clip_ratio/high_max", batch.mean(above))
 
     def _carries_signal(self, group: Group) -> bool:
         masked = self.settings.mask_truncated and all(each.truncated for each in group.completions)

@@ -1,4 +1,6 @@
-"""The terms that policy-gradient losses are made of. Each takes and returns one value a token."""
+"""The terms that the online methods' losses are made of. Each returns one value a token."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -18,3 +20,17 @@ def kl_estimate(logp: Tensor, reference_logp: Tensor) -> Tensor:
     """exp(d) - d - 1 with d = reference - policy: never negative, and the KL in expectation."""
     difference = reference_logp - logp
     return torch.expm1(difference) - difference
+
+
+def divergence(student: Tensor, teacher: Tensor, kind: str, teacher_share: float) -> Tensor:
+    """Between two [tokens, vocabulary] log-distributions: `reverse` KL, `forward` KL or generalised `jsd`."""
+    if kind == "reverse":
+        return _kl(student, teacher)
+    if kind == "forward":
+        return _kl(teacher, student)
+    mixture = torch.logaddexp(student + math.log(1 - teacher_share), teacher + math.log(teacher_share))
+    return teacher_share * _kl(teacher, mixture) + (1 - teacher_share) * _kl(student, mixture)
+
+
+def _kl(logp: Tensor, logq: Tensor) -> Tensor:
+    return (logp.exp() * (logp - logq)).sum(-1)

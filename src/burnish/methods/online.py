@@ -1,6 +1,6 @@
 """What the methods that train on their own samples share: sampling, rewards, ratios and their metrics."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -13,10 +13,10 @@ from burnish.groups import Batch, Completion, Group, completions_of
 from burnish.methods.advantages import all_equal, rewards_of
 from burnish.model.language_model import LanguageModel
 from burnish.rewards import Rewards, Sample
-from burnish.rollout import Engine, Request, Sampling
+from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
 from burnish.runlog.metrics import OUR_KEYS
-from burnish.training.method import Method, UnusableRow
+from burnish.training.method import Method, UnusableRow, sample_row
 from burnish.training.models import Models
 
 S = TypeVar("S", bound=OnlineSettings)
@@ -25,35 +25,35 @@ TRAINING_NOISE, EVALUATION_NOISE, MINIBATCH_NOISE = range(3)
 
 
 class OnlineMethod(Method[S]):
+    """A method whose groups hold the policy's own samples, each with its `reward`."""
+
+    Settings: ClassVar[type[OnlineSettings]] = OnlineSettings
     shown: ClassVar[dict[str, str]] = {"reward": "reward", "length": "completions/mean_length", "kl": "kl"}
+    no_gradient_advice: ClassVar[str] = (
+        "A group teaches only if its rewards differ. Read samples.jsonl to see whether the task is too hard, "
+        "too easy or cut off by --max-new-tokens; then try a larger --group-size."
+    )
 
     def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
         super().__init__(settings, renderer, context)
-        self.rewards = Rewards(
-            settings.reward, settings.reward_weights or None, trust_remote_code=settings.trust_remote_code
-        )
-        self.required_columns = self.rewards.required_columns
-        self.goals = dict.fromkeys(["reward", *(f"rewards/{name}/mean" for name in self.rewards.names)], True)
+        self.rewards, self.goals = None, {}
+        if settings.reward:
+            weights = settings.reward_weights or None
+            self.rewards = Rewards(settings.reward, weights, trust_remote_code=settings.trust_remote_code)
+            self.required_columns = self.rewards.required_columns
+            self.goals = dict.fromkeys(["reward", *(f"rewards/{n}/mean" for n in self.rewards.names)], True)
 
     def load(self, models: Models) -> None:
-        assert self.settings.cache_gb and self.settings.token_budget
-        self.rewards.start(self.settings.device)
-        self.policy = models.policy()
-        self.backbone = self.policy.backbone
-        self.engine = Engine(
-            self.policy,
-            end_ids=self.renderer.end_ids,
-            decode=self.renderer.decode,
-            context=self.context,
-            cache_bytes=int(self.settings.cache_gb * 1e9),
-            token_budget=self.settings.token_budget,
-        )
+        if self.rewards:
+            self.rewards.start(self.settings.device)
+        super().load(models)
 
     def close(self) -> None:
-        self.rewards.close()
+        if self.rewards:
+            self.rewards.close()
 
     def recorded_settings(self) -> dict[str, Any]:
-        named = zip(self.rewards.references, self.rewards.names, strict=True)
+        named = zip(self.rewards.references, self.rewards.names, strict=True) if self.rewards else ()
         return {"reward": [reference or f"<{name}>" for reference, name in named]}
 
     def encode(self, row: Row) -> Group:
@@ -64,10 +64,15 @@ class OnlineMethod(Method[S]):
             )
         return Group(prompt)
 
+    def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
+        return self.collect(self.roll_out(draw()))
+
     def roll_out(self, groups: list[Group]) -> list[Group]:
         """Sample and score. Returns the groups without the completions that got no score."""
         self.sample(groups, self.settings.group_size, self.settings.temperature, TRAINING_NOISE)
         self.score(groups)
+        if not self.rewards:
+            return groups
         return [
             group.keeping([each for each in group.completions if each.reward is not None]) for group in groups
         ]
@@ -90,6 +95,8 @@ class OnlineMethod(Method[S]):
         self._record_completions(completions_of(groups))
 
     def score(self, groups: list[Group]) -> None:
+        if not self.rewards:
+            return
         samples = [
             Sample(g.row.columns, each.text, each.ids) for g in groups if g.row for each in g.completions
         ]
@@ -109,68 +116,71 @@ class OnlineMethod(Method[S]):
         for name, logged in scores.metrics.items():
             self.metrics.mean(f"logged/{name}" if OUR_KEYS.fullmatch(name) else name, logged)
 
-    def annotate(self, groups: list[Group], column: str, model: LanguageModel) -> None:
-        """Store a frozen model's log-probabilities of the sampled tokens."""
-        with self.timer.phase("reference"):
-            for batch in self.batches(groups):
-                batch[column] = model.logps(batch, self.settings.temperature)
-
-    def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
-        settings = self.settings
-        for number in range(settings.passes):
-            order = np.random.default_rng([settings.seed, MINIBATCH_NOISE, self.state.global_step, number])
-            parts = _split(groups, settings.minibatches, order)
-            if number == 0:
-                # The first update sees the sampling weights itself. The later ones must look now.
-                later = [group for part in parts[1:] for group in part if self.has_gradient(group)]
-                self._remember_old_logps(later)
-            yield from parts
-
-    def log_ratio(self, batch: Batch, logp: Tensor) -> Tensor:
-        """Log of the policy's probability now over what it was when the batch was sampled."""
-        if "old_logp" not in batch:
-            self._set_old_logps(batch, logp.detach())
-        return logp - batch["old_logp"]
-
-    def record_clipping(
-        self, batch: Batch, ratio: Tensor, advantage: Tensor, low: float, high: float
+    def add_logps(
+        self,
+        groups: list[Group],
+        column: str,
+        model: LanguageModel,
+        temperature: float | None = None,
+        phase: str = "reference",
     ) -> None:
-        below, above = (ratio < 1 - low) & (advantage < 0), (ratio > 1 + high) & (advantage > 0)
-        self.metrics.mean("clip_ratio/low_mean", below)
-        self.metrics.mean("clip_ratio/high_mean", above)
-        self.metrics.mean("clip_ratio/region_mean", below | above)
-        self.metrics.min("clip_ratio/low_min", batch.mean(below))
-        self.metrics.max("clip_ratio/high_max", batch.mean(above))
+        """Store a frozen model's log-probabilities of the sampled tokens."""
 
-    def samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
-        for group in groups:
-            assert group.row
-            for each in group.completions:
-                yield {
-                    "row": group.row.index,
-                    "prompt": group.row.columns["prompt"],
-                    "completion": each.text,
-                    "length": len(each),
-                    "truncated": each.truncated,
-                    "reward": each.reward,
-                    "rewards": each.rewards,
-                    "advantage": float(each["advantage"].mean()) if "advantage" in each.columns else None,
-                    **({"extra": each.extras} if each.extras else {}),
-                }
+        def fill(batch: Batch) -> None:
+            batch[column] = model.logps(batch, temperature or self.settings.temperature)
 
-    def _remember_old_logps(self, groups: list[Group]) -> None:
-        with self.timer.phase("forward_backward"), torch.no_grad():
-            for batch in self.batches(groups):
-                self._set_old_logps(batch, self.policy.logps(batch, self.settings.temperature))
+        self.annotate(groups, fill, phase)
 
-    def _set_old_logps(self, batch: Batch, logp: Tensor) -> None:
+    @torch.no_grad()
+    def add_old_logps(self, groups: list[Group]) -> None:
+        def fill(batch: Batch) -> None:
+            self.set_old_logps(batch, self.policy.logps(batch, self.settings.temperature))
+
+        self.annotate(groups, fill, "forward_backward")
+
+    def set_old_logps(self, batch: Batch, logp: Tensor) -> None:
         """Keep the trainer's log-probs under the sampling weights, and measure the sampler against them."""
+        assert not any("old_logp" in each.columns for each in batch.completions)
         batch["old_logp"] = logp
         gap = logp - batch["sampler_logp"]
         for kind in ("mean", "max"):
             getattr(self.metrics, kind)(f"sampling/sampling_logp_difference/{kind}", gap.abs())
         for kind in ("min", "mean", "max"):
             getattr(self.metrics, kind)(f"sampling/importance_sampling_ratio/{kind}", gap.exp())
+
+    def log_ratio(self, batch: Batch, logp: Tensor) -> Tensor:
+        """Log of the policy's probability now over what it was when the batch was sampled."""
+        if "old_logp" not in batch:
+            self.set_old_logps(batch, logp.detach())
+        return logp - batch["old_logp"]
+
+    def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
+        settings = self.settings
+        self.metrics.mean("frac_groups_skipped", [not group.has_gradient for group in groups])
+        groups = [group for group in groups if group.completions]
+        for number in range(settings.passes):
+            order = np.random.default_rng([settings.seed, MINIBATCH_NOISE, self.state.global_step, number])
+            parts = _split(groups, settings.minibatches, order)
+            # The first update sees the sampling weights itself. The later ones must look now.
+            later = (group for part in parts[1:] for group in part if group.has_gradient)
+            self.add_old_logps([group for group in later if "old_logp" not in group.completions[0].columns])
+            for part in parts:
+                if skipped := [group for group in part if not group.has_gradient]:
+                    self.record_skipped(Batch(skipped, self.backbone.device))
+                yield part
+
+    def record_skipped(self, batch: Batch) -> None:
+        """Count groups with no gradient in the metrics that `loss` records, as training them would."""
+
+    def samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
+        for group in groups:
+            assert group.row
+            for each in group.completions:
+                yield sample_row(group, each, group.row.columns["prompt"]) | {
+                    **({"reward": each.reward, "rewards": each.rewards} if self.rewards else {}),
+                    "advantage": float(each["advantage"].mean()) if "advantage" in each.columns else None,
+                    **({"extra": each.extras} if each.extras else {}),
+                }
 
     def _record_completions(self, completions: list[Completion]) -> None:
         lengths = [len(each) for each in completions]

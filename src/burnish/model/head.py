@@ -21,6 +21,8 @@ class Head:
 
     def __init__(self, projection: nn.Linear | None, config: Any = None) -> None:
         self.projection = projection
+        self.width: int | None = None
+        """How many of the logits count, if not all."""
         # Granite divides the logits, Cohere multiplies them and Gemma caps them, all outside the layer.
         self._scale = (getattr(config, "logit_scale", None) or 1) / (
             getattr(config, "logits_scaling", None) or 1
@@ -40,9 +42,12 @@ class Head:
         def from_products(products: Tensor, tokens: slice) -> Tensor:
             return reduction(self._finish(products), tokens)
 
-        return _Chunked.apply(states, self.projection.weight, self.projection.bias, from_products)
+        weight, bias = self.projection.weight, self.projection.bias
+        return _Chunked.apply(states, weight, bias, from_products)  # type: ignore[no-untyped-call]
 
     def _finish(self, products: Tensor) -> Tensor:
+        if self.width is not None and self.width < products.shape[-1]:
+            products = products[..., : self.width]
         logits = products.float() if self._scale == 1 else products.float() * self._scale
         return logits if self._cap is None else torch.tanh(logits / self._cap) * self._cap
 

@@ -1,14 +1,19 @@
 """Reads configs, tokenizers and weights from the Hub or a folder, with errors that say what to fix."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.utils import logging as transformers_logging
+from transformers.utils.hub import cached_file
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from burnish.errors import InputError
+
+NO_CONTEXT_LIMIT = 2**31
 
 
 @contextlib.contextmanager
@@ -25,28 +30,69 @@ def quiet() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
+def absolute(name: str) -> str:
+    """A local path in full; a name on the Hub as it is."""
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
+def load_adapter_config(name: str) -> dict[str, Any] | None:
+    """None unless `name` is a peft adapter."""
+    with reading(name, "config"):
+        path = find_adapter_config_file(name)
+        adapter = json.loads(Path(path).read_bytes()) if path else None
+    if adapter and (adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path")):
+        raise InputError(f"'{name}' is no LoRA adapter that names its base. Merge it into that model first.")
+    return adapter
+
+
 def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
-    with _reading(name, "config"):
+    if adapter := load_adapter_config(name):
+        return load_config(adapter["base_model_name_or_path"], trust_remote_code=trust_remote_code)
+    with reading(name, "config"):
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def is_causal(config: Any) -> bool:
+    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    brings_its_own = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    # BERT and its kin load as causal models, and then see the very tokens that they predict.
+    sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return (known or brings_its_own) and not (sees_ahead and not getattr(config, "is_decoder", False))
 
 
 def load_causal_config(name: str, *, trust_remote_code: bool = False) -> Any:
     config = load_config(name, trust_remote_code=trust_remote_code)
-    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    brings_its_own = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    # BERT and its kin load as causal models, and then see the very tokens that they predict.
-    sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    )
-    if sees_ahead or not (known or brings_its_own):
+    if not is_causal(config):
         raise InputError(
             f"'{name}' is a {config.model_type} model. Give a causal language model, one that writes text."
         )
     return config
 
 
+def require_one_output(name: str, config: Any) -> Any:
+    """Pass a model that has a head with one output or can be given one. A trained head is never replaced."""
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        raise InputError(f"transformers has no classifier for {config.model_type} models such as '{name}'.")
+    if config.num_labels != 1 and any("SequenceClassif" in each for each in config.architectures or []):
+        raise InputError(
+            f"'{name}' has a trained head with {config.num_labels} outputs, and a score needs one. "
+            "Give the model that it was trained from."
+        )
+    return config
+
+
+def context_of(config: Any) -> int:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    return positions if positions > 0 else NO_CONTEXT_LIMIT
+
+
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
-    with _reading(name, "tokenizer"):
+    adapter = load_adapter_config(name)
+    if adapter and not cached_file(
+        name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
+    ):
+        return load_tokenizer(adapter["base_model_name_or_path"], trust_remote_code=trust_remote_code)
+    with reading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     # Given no tokenizer files, transformers builds an empty tokenizer for the architecture.
     if not tokenizer.encode("a", add_special_tokens=False):
@@ -54,9 +100,18 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
     return tokenizer
 
 
+def require_same_tokens(theirs: Any, ours: Any, role: str) -> None:
+    if differing := theirs.get_vocab().items() ^ ours.get_vocab().items():
+        token, _ = min(differing, key=lambda each: (each[1], each[0]))
+        raise InputError(
+            f"The {role} '{theirs.name_or_path}' has another tokenizer than the model: they disagree on the "
+            f"token {token!r}, for one. It reads the model's token ids, so give a {role} of the same family."
+        )
+
+
 def load_weights(auto_class: Any, name: str, *, new_head: bool = False, **options: Any) -> Any:
     """Load a model whole: a weight that the checkpoint lacks is an error, unless it is in a `new_head`."""
-    with _reading(name, "weights"):
+    with reading(name, "weights"):
         module, report = auto_class.from_pretrained(name, output_loading_info=True, **options)
     missing = sorted(report["missing_keys"])
     if new_head:
@@ -70,7 +125,7 @@ def load_weights(auto_class: Any, name: str, *, new_head: bool = False, **option
 
 
 @contextlib.contextmanager
-def _reading(name: str, part: str) -> Iterator[None]:
+def reading(name: str, part: str) -> Iterator[None]:
     try:
         with quiet():
             yield

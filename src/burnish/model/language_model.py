@@ -1,14 +1,19 @@
 """A causal language model as training sees it: groups in, log-probabilities out."""
 
-from typing import Any
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from burnish.groups import Batch
 from burnish.model.backbone import Backbone, agree
-from burnish.model.head import Head, log_distribution
+from burnish.model.head import Head, Reduction, log_distribution
 from burnish.model.kernel import accelerate
+
+Context = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class LanguageModel:
@@ -19,23 +24,43 @@ class LanguageModel:
         accelerate(module)
         self.backbone = Backbone(module.base_model, compute_dtype)
         self.head = Head(module.get_output_embeddings(), self.backbone.config)
+        self._context: Context = contextlib.nullcontext
         if self._head_is_separable():
             self.backbone.admit()
         else:
             self.backbone, self.head = Backbone(module, compute_dtype), Head(None)
             self.backbone.say_padded("its head is more than a linear layer")
 
-    def logps(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+    @property
+    def state_size(self) -> int:
+        projection = self.head.projection
+        return self.backbone.config.vocab_size if projection is None else projection.in_features
+
+    def within(self, context: Context) -> Self:
+        """A view that scores inside `context`, such as one that turns the adapter off."""
+        view = copy.copy(self)
+        view._context = context
+        return view
+
+    def share_vocabulary(self, other: "LanguageModel") -> None:
+        """Have both models leave out the padding that only one of their vocabularies has."""
+        self.head.width = other.head.width = min(each.backbone.config.vocab_size for each in (self, other))
+
+    def logps(self, batch: Batch, temperature: float = 1.0, states: Tensor | None = None) -> Tensor:
         """The log-probability of each trainable token, under the distribution that it was sampled from."""
         support = batch.support
 
         def of_targets(logits: Tensor, tokens: slice) -> Tensor:
-            distribution = log_distribution(logits, temperature, support and support[tokens])
-            return distribution.gather(1, batch.targets[tokens, None])[:, 0]
+            return batch.pick(log_distribution(logits, temperature, support and support[tokens]), tokens)
 
-        states = self.backbone.states(batch)
-        with self.backbone.autocast():
-            return self.head.reduce(states, of_targets)
+        return self.reduce(batch, of_targets, states)
+
+    def reduce(self, batch: Batch, reduction: Reduction, states: Tensor | None = None) -> Tensor:
+        """`reduction` of the logits before each trainable token. Pass `states` if they are at hand."""
+        with self._context():
+            states = self.backbone.states(batch) if states is None else states
+            with self.backbone.autocast():
+                return self.head.reduce(states, reduction)
 
     @torch.no_grad()
     def _head_is_separable(self) -> bool:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
+from burnish.data.targets import shared_length
 from burnish.groups import Group
-from burnish.model.tree import Tree, common_prefix_length
+from burnish.model.tree import Tree
 
 
 def lay_out(groups: list[Group]) -> tuple[Tree, list[int]]:
     """A tree of the groups, and the place whose output predicts each trainable token."""
     tree, places = Tree(), []
-    shared = common_prefix_length([group.prompt[:-1] for group in groups])
+    shared = shared_length(*(group.prompt[:-1] for group in groups))
     trunk = tree.grow(tree.root, groups[0].prompt[:shared])
     for group in groups:
         prompt = tree.grow(trunk, group.prompt[shared:-1])
@@ -25,7 +26,7 @@ def micro_batches(groups: list[Group], budget: int, *, whole_groups: bool, padde
     """Fill micro-batches in order. What cannot be split and is over the budget goes alone."""
     if not groups:
         return []
-    shared = common_prefix_length([group.prompt[:-1] for group in groups])
+    shared = shared_length(*(group.prompt[:-1] for group in groups))
 
     def cost(batch: list[Group]) -> int:
         if padded:

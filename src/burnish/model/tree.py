@@ -18,11 +18,6 @@ Path = Sequence[int]
 """The places of a sequence's tokens in the tree, from its first token on."""
 
 
-def common_prefix_length(sequences: Sequence[Sequence[int]]) -> int:
-    first, last = min(map(list, sequences)), max(map(list, sequences))
-    return next((n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
-
-
 @dataclass
 class Block:
     """Consecutive tokens that one attention call serves: runs that all continue the same path."""

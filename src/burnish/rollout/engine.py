@@ -5,9 +5,10 @@ from functools import cached_property
 
 import torch
 
+from burnish.data.targets import shared_length
 from burnish.groups import Completion
 from burnish.model.language_model import LanguageModel
-from burnish.model.tree import Path, Tree, common_prefix_length
+from burnish.model.tree import Path, Tree
 from burnish.rollout.draft import Draft, Ending, Request, Sampling
 from burnish.rollout.padded import generate_padded
 from burnish.rollout.sampler import extend_drafts
@@ -58,7 +59,7 @@ class Engine:
         # A prompt's last token is decoded with each row, as it is trained with each branch.
         contexts = [group[0].prompt[:-1] for group in groups]
         prompts, rows = self._allocate(groups)
-        shared = common_prefix_length(contexts)
+        shared = shared_length(*contexts)
         self._prefill_trunk(prompts, contexts[0][:shared])
         scheduler = Scheduler(groups, rows.slots, prompts.slots)
         while not scheduler.finished:

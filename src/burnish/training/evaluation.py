@@ -23,13 +23,17 @@ class Result:
     example: dict[str, Any] = field(default_factory=dict)
 
 
+def split_name(name: str) -> str:
+    return f"eval_{name}" if name else "eval"
+
+
 @torch.no_grad()
 def evaluate(job: Job, name: str) -> tuple[Result, dict[str, float], list[dict[str, Any]]]:
     """The result, the metrics under their logged keys, and the samples."""
     method, started = job.method, time.perf_counter()
     training_metrics, method.metrics = method.metrics, Metrics()
     try:
-        groups = job.encoder.encode(job.held_out[name])
+        groups = job.encoder.encode(job.held_out[name], split_name(name))
         scores = method.evaluate(groups)
         figures = method.metrics.result()
     finally:
@@ -50,4 +54,4 @@ def evaluate(job: Job, name: str) -> tuple[Result, dict[str, float], list[dict[s
         "steps_per_second": len(groups) / job.settings.batch_size / seconds,
     }
     row = {eval_key(name, key): value for key, value in figures.items()}
-    return Result(scores, samples[0] if samples else {}), row, samples
+    return Result(scores, next((each for each in samples if not each.get("given")), {})), row, samples

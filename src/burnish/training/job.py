@@ -2,25 +2,26 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.config.options import suggestion
+from burnish.config.options import flag, suggestion
 from burnish.config.settings import Settings
 from burnish.data import Renderer, Row, Table, open_table, split_holdout
 from burnish.errors import InputError
 from burnish.groups import Group
 from burnish.model.device import pick_device, pick_dtype
-from burnish.model.hub import load_causal_config, load_tokenizer
+from burnish.model.hub import context_of, load_adapter_config, load_tokenizer
 from burnish.runlog.metrics import eval_key
 from burnish.training.method import Method, UnusableRow
 
 log = logging.getLogger("burnish")
 
-ROWS_CHECKED = 200
+ROWS_CHECKED = 500
 ROWS_NAMED = 5
-NO_CONTEXT_LIMIT = 2**31
+LORA_LR_FACTOR = 10
 
 
 class Encoder:
@@ -30,7 +31,7 @@ class Encoder:
         self._method = method
         self._named: set[str] = set()
 
-    def encode(self, rows: Iterable[Row], first_serial: int = 0) -> list[Group]:
+    def encode(self, rows: Iterable[Row], split: str, first_serial: int = 0) -> list[Group]:
         groups = []
         for serial, row in enumerate(rows, first_serial):
             try:
@@ -39,24 +40,27 @@ class Encoder:
                 self._method.metrics.sum("skipped_rows", 1)
                 self._name(f"{row.where} is skipped: it {reason}.")
                 continue
-            group.row, group.serial = row, serial
+            group.row, group.serial, group.split = row, serial, split
             groups.append(group)
         return groups
 
-    def check(self, table: Table) -> None:
-        """Encode rows from all over the table, and refuse it if none of them can be used."""
-        reasons = []
+    def check(self, table: Table) -> str | None:
+        """Encode rows from all over the table, and refuse it if none can be used. Returns what it found."""
+        groups, unusable = [], []
         rows = [table[index] for index in range(0, len(table), math.ceil(len(table) / ROWS_CHECKED))]
         for row in rows:
             try:
-                self._method.encode(row)
+                groups.append(self._method.encode(row))
             except UnusableRow as reason:
-                reasons.append((row.where, reason))
-        if len(reasons) == len(rows):
-            where, why = reasons[0]
+                unusable.append((row.where, reason))
+        if not groups:
+            where, why = unusable[0]
             raise InputError(f"None of the {len(rows)} rows checked can be used. For one, {where} {why}.")
-        for where, why in reasons:
+        for where, why in unusable:
             self._name(f"{where} is skipped: it {why}.")
+        findings = self._method.survey(groups, Counter(why.kind for _, why in unusable))
+        checked = f"{len(rows)} rows" if len(rows) == len(table) else f"a sample of {len(rows)} rows"
+        return f"Of {checked} in {table.name}: {'; '.join(findings)}." if findings else None
 
     def _name(self, message: str) -> None:
         if message not in self._named and len(self._named) < ROWS_NAMED:
@@ -86,7 +90,7 @@ class Job:
 
 def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
     trusted = settings.trust_remote_code
-    config = load_causal_config(settings.model, trust_remote_code=trusted).get_text_config()
+    config = method_class.load_config(settings.model, trusted)
     renderer = Renderer(
         load_tokenizer(settings.model, trust_remote_code=trusted),
         system_prompt=settings.system_prompt,
@@ -94,8 +98,7 @@ def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
         chat_template=settings.chat_template,
         raw_prompts=settings.raw_prompts,
     )
-    context = getattr(config, "max_position_embeddings", None) or 0
-    method = method_class(settings, renderer, context if context > 0 else NO_CONTEXT_LIMIT)
+    method = method_class(settings, renderer, context_of(config))
 
     given: dict[str | None, Any] = {None: settings.data} | settings.eval
     sources = {
@@ -110,12 +113,13 @@ def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
                 "--holdout needs the name 'holdout' for its set. Rename the --eval set that has it."
             )
         train, held_out[name] = split_holdout(train, settings.holdout, settings.seed)
-    encoder = Encoder(method)
-    for table in (train, *held_out.values()):
-        encoder.check(table)
-
     best, higher_is_better = _best_metric(settings.best, held_out, method.goals)
     method.settings = settings.model_copy(update={"best": best, **_settle(settings, method, len(train))})
+
+    encoder = Encoder(method)
+    survey, *_ = (encoder.check(table) for table in (train, *held_out.values()))
+    if survey:
+        log.info("%s", survey)
     return Job(method.settings, method, encoder, sources, train, held_out, higher_is_better)
 
 
@@ -125,16 +129,35 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
     steps = settings.steps or math.ceil((settings.epochs or 1) * math.ceil(rows / settings.batch_size))
     if settings.warmup_steps >= steps:
         log.warning("The run's %d steps all lie within --warmup-steps, so it never reaches --lr.", steps)
-    return {
+    lora = _lora(settings)
+    default_lr = float(f"{method.default_lr * (LORA_LR_FACTOR if lora['lora_rank'] else 1):.12g}")
+    return lora | {
         "steps": steps,
         "epochs": None,
-        "lr": method.default_lr if settings.lr is None else settings.lr,
+        "lr": default_lr if settings.lr is None else settings.lr,
         "eval_every": settings.eval_every or max(10, math.ceil(steps / 5)),
         "device": str(device),
         "dtype": pick_dtype(settings.dtype, device),
         "token_budget": settings.token_budget or (1024 if on_cpu else 4096),
         "cache_gb": settings.cache_gb or (1.0 if on_cpu else 4.0),
     }
+
+
+def _lora(settings: Settings) -> dict[str, Any]:
+    """A model that is an adapter goes on training as it is, unless --lora-rank 0 has it merged."""
+    adapter = load_adapter_config(settings.model)
+    if adapter is None or settings.lora_rank == 0:
+        if not settings.lora_rank and settings.lora_target:
+            raise InputError("--lora-target has no effect without --lora-rank. Add it, as in --lora-rank 16.")
+        return {"lora_rank": settings.lora_rank or 0}
+    own = {"lora_rank": adapter["r"], "lora_alpha": float(adapter["lora_alpha"]), "lora_target": []}
+    for name in sorted(settings.model_fields_set & own.keys()):
+        if getattr(settings, name) not in (own[name], None):
+            raise InputError(
+                f"'{settings.model}' is an adapter of rank {adapter['r']}, and keeps its shape. "
+                f"Drop {flag(name)}, or give --lora-rank 0 to merge it and train all weights."
+            )
+    return own
 
 
 def _best_metric(asked: str | None, sets: Iterable[str], goals: dict[str, bool]) -> tuple[str | None, bool]:

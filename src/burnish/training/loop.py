@@ -16,9 +16,9 @@ from burnish.runlog.files import appearing
 from burnish.runlog.metrics import Metrics
 from burnish.runlog.run import Run, checkpoint_path, metrics_path
 from burnish.training.checkpoints import prune, write_training_state
-from burnish.training.evaluation import Result, evaluate
+from burnish.training.evaluation import Result, evaluate, split_name
 from burnish.training.job import Job
-from burnish.training.models import Models
+from burnish.training.models import RESUME, Models
 from burnish.training.optimizer import Optimizer, lr_factor
 from burnish.training.record import Record
 
@@ -75,7 +75,7 @@ class Trainer:
         def draw() -> list[Group]:
             serial = self.order.position
             rows = [self.job.train[index] for index in self.order.take(self.settings.batch_size)]
-            groups = self.job.encoder.encode(rows, serial)
+            groups = self.job.encoder.encode(rows, "train", serial)
             drawn.extend(groups)
             return groups
 
@@ -109,15 +109,15 @@ class Trainer:
             return 0.0
         loss = 0.0
         with method.timer.phase("forward_backward"):
-            for batch in method.batches([group for group in groups if method.has_gradient(group)]):
-                part = method.loss(batch) / count
+            for batch in method.batches([group for group in groups if group.has_gradient]):
+                part = method.loss(batch).sum() / count
                 part.backward()
                 loss += part.item()
         with method.timer.phase("optimizer"):
             norm = self.optimizer.gradient_norm()
             finite = math.isfinite(loss) and math.isfinite(norm)
             if finite:
-                self.optimizer.step(self._lr(self.state.global_step), norm)
+                self.optimizer.step(self._lr_factor(self.state.global_step), norm)
             else:
                 log.warning(
                     "Step %d: the loss or gradient is not finite, so the update is skipped.",
@@ -128,19 +128,15 @@ class Trainer:
         method.metrics.mean("grad_norm", norm)
         return norm if finite else 0.0
 
-    def _lr(self, steps_done: int) -> float:
-        settings = self.settings
-        assert settings.lr is not None
-        return settings.lr * lr_factor(
-            settings.lr_schedule, steps_done, settings.warmup_steps, self.job.steps
-        )
+    def _lr_factor(self, steps_done: int) -> float:
+        return lr_factor(self.settings.lr_schedule, steps_done, self.settings.warmup_steps, self.job.steps)
 
     def _log(self) -> None:
         figures, self.method.metrics = self.method.metrics.result(), Metrics()
         steps = figures.pop("steps")
         figures |= {key: seconds / steps for key, seconds in figures.items() if key.startswith("timer/")}
         figures["step_time"] = figures["timer/training_step"]
-        figures["learning_rate"] = self._lr(self.state.global_step - 1)
+        figures["learning_rate"] = (self.settings.lr or 0) * self._lr_factor(self.state.global_step - 1)
         figures["num_tokens"] = self.state.num_input_tokens_seen
         self.record.log(figures)
 
@@ -151,7 +147,7 @@ class Trainer:
             self.display.busy("evaluating")
             self.latest[name], figures, samples = evaluate(self.job, name)
             self.record.log(figures)
-            self.record.keep_samples(f"eval_{name}" if name else "eval", samples)
+            self.record.keep_samples(split_name(name), samples)
             value = figures.get(self.settings.best or "", math.nan)
             sign = 1 if self.job.higher_is_better else -1
             to_beat = -math.inf if state.best_metric is None else sign * state.best_metric
@@ -170,6 +166,8 @@ class Trainer:
         }
         with appearing(checkpoint_path(self.run, self.state.global_step)) as folder:
             self._save_model(folder)
+            (folder / RESUME).mkdir()
+            self.models.save_others(folder)
             write_training_state(folder, self.state, self.optimizer.state(), progress)
         self.record.write_state()
         prune(self.run, self.settings.keep, self.state.best_global_step)

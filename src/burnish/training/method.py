@@ -1,16 +1,20 @@
 """What a training method provides, and what the loop provides to it."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor
 
 from burnish.config.settings import Settings
 from burnish.data import PROMPTS, Renderer, Row, Shape
-from burnish.groups import Batch, Group, completions_of
+from burnish.groups import Batch, Completion, Group, completions_of
+from burnish.model import hub
 from burnish.model.backbone import Backbone, longest_sequence
 from burnish.model.packing import micro_batches
+from burnish.rollout import Engine
 from burnish.runlog.estimate import RowScore
 from burnish.runlog.metrics import Metrics
 from burnish.runlog.state import TrainerState
@@ -21,17 +25,22 @@ S = TypeVar("S", bound=Settings)
 
 
 class UnusableRow(Exception):
-    """Raised by `encode` for a row that is skipped and reported. The message completes "The row ..."."""
+    """Raised by `encode` for a row that is skipped and reported. The reason completes "The row ..."."""
+
+    def __init__(self, reason: str, kind: str = "other") -> None:
+        super().__init__(reason)
+        self.kind = kind
 
 
 class Method(ABC, Generic[S]):
-    """`collect` prepares groups without gradients, and `loss` sums over a micro-batch of them.
+    """`collect` prepares groups without gradients, and `loss` scores a micro-batch of them.
 
     The loop does the rest: it packs, divides the loss by `count`, steps, evaluates, logs and saves.
     """
 
     shape: ClassVar[Shape] = PROMPTS
     default_lr: ClassVar[float] = 1e-6
+    """For full weights. LoRA gets ten times as much."""
     whole_groups: ClassVar[bool] = False
     """Whether the loss needs all of a group's completions in one micro-batch."""
     shown: ClassVar[dict[str, str]] = {"loss": "loss"}
@@ -39,7 +48,7 @@ class Method(ABC, Generic[S]):
     no_gradient_advice: ClassVar[str] = ""
 
     backbone: Backbone
-    """That of the trained model; `load` sets it."""
+    """That of the trained model."""
 
     def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
         """Check whatever can be checked before any weights load."""
@@ -49,25 +58,45 @@ class Method(ABC, Generic[S]):
         self.metrics = Metrics()
         self.timer = Timer()
         self.state = TrainerState()
+        self.memory: dict[str, Tensor] = {}
+        """Whatever else carries over from step to step. Checkpoints hold it."""
         self.required_columns: dict[str, str] = {}
         """Columns beyond the shape's, and who needs each."""
         self.goals: dict[str, bool] = {"loss": False}
         """Held-out metrics that `--best` may name, and whether higher is better. The first decides."""
 
-    @abstractmethod
-    def load(self, models: Models) -> None: ...
+    @classmethod
+    def load_config(cls, name: str, trust_remote_code: bool) -> Any:
+        """The config of the model to train, or an error if this method cannot train it."""
+        return hub.load_causal_config(name, trust_remote_code=trust_remote_code)
+
+    def load(self, models: Models) -> None:
+        self.policy = models.policy()
+        self.backbone = self.policy.backbone
 
     @abstractmethod
     def encode(self, row: Row) -> Group:
         """The row's token ids."""
 
+    def survey(self, groups: list[Group], skipped: Counter[str]) -> list[str]:
+        """What to say before training of the rows that were checked, given the kinds that were skipped."""
+        return []
+
+    def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
+        """A step's groups. Each call of `draw` encodes one more batch of rows."""
+        return self.collect(draw())
+
     def collect(self, groups: list[Group]) -> list[Group]:
-        """Add what the loss needs, such as samples and advantages. Returns the groups that count."""
+        """Add what the loss needs, such as advantages. Returns the groups that count."""
         return groups
+
+    def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
+        """The groups of each optimiser step."""
+        yield groups
 
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor:
-        """The loss summed over the batch, never averaged."""
+        """The loss of each token, of each completion or of each group. The loop sums it."""
 
     def count(self, groups: list[Group]) -> float:
         """What an update's summed loss is divided by."""
@@ -76,18 +105,6 @@ class Method(ABC, Generic[S]):
     @abstractmethod
     def evaluate(self, groups: list[Group]) -> list[RowScore]:
         """Record held-out metrics, and return each group's part in the first of `goals`."""
-
-    def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
-        """A step's groups. Each call of `draw` encodes one more batch of rows."""
-        return self.collect(draw())
-
-    def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
-        """The groups of each optimiser step."""
-        yield groups
-
-    def has_gradient(self, group: Group) -> bool:
-        """A group whose gradient is exactly zero is counted but not computed."""
-        return True
 
     def samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
         """What samples.jsonl keeps of groups that were collected or evaluated."""
@@ -104,7 +121,46 @@ class Method(ABC, Generic[S]):
         """The groups in micro-batches under the token budget."""
         assert self.settings.token_budget
         padded = not self.backbone.packs(longest_sequence(groups))
-        for part in micro_batches(
-            groups, self.settings.token_budget, whole_groups=self.whole_groups, padded=padded
-        ):
+        budget = self.settings.token_budget
+        for part in micro_batches(groups, budget, whole_groups=self.whole_groups, padded=padded):
             yield Batch(part, self.backbone.device)
+
+    def annotate(self, groups: list[Group], fill: Callable[[Batch], None], phase: str) -> None:
+        """Have `fill` store columns on every micro-batch of the groups. Its time goes to `timer/PHASE`."""
+        with self.timer.phase(phase):
+            for batch in self.batches(groups):
+                fill(batch)
+
+    def check_companion(self, name: str, role: str) -> Any:
+        """Make sure that another model can read the policy's token ids. Returns its config."""
+        trusted = self.settings.trust_remote_code
+        config = hub.load_causal_config(name, trust_remote_code=trusted)
+        hub.require_same_tokens(
+            hub.load_tokenizer(name, trust_remote_code=trusted), self.renderer.tokenizer, role
+        )
+        self.context = min(self.context, hub.context_of(config))
+        return config
+
+    @cached_property
+    def engine(self) -> Engine:
+        assert self.settings.cache_gb and self.settings.token_budget
+        return Engine(
+            self.policy,
+            end_ids=self.renderer.end_ids,
+            decode=self.renderer.decode,
+            context=self.context,
+            cache_bytes=int(self.settings.cache_gb * 1e9),
+            token_budget=self.settings.token_budget,
+        )
+
+
+def sample_row(group: Group, completion: Completion, prompt: Any) -> dict[str, Any]:
+    """What every row of samples.jsonl starts with."""
+    assert group.row
+    return {
+        "row": group.row.index,
+        "prompt": prompt,
+        "completion": completion.text,
+        "length": len(completion),
+        "truncated": completion.truncated,
+    }

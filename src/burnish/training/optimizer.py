@@ -1,6 +1,7 @@
 """AdamW with clipping and a schedule. Its state is plain tensors keyed by parameter name."""
 
 import math
+from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
@@ -19,16 +20,15 @@ def lr_factor(schedule: str, steps_done: int, warmup_steps: int, steps: int) -> 
 
 
 class Optimizer:
-    def __init__(self, parameters: dict[str, nn.Parameter], settings: Settings) -> None:
-        self._parameters = parameters
+    def __init__(self, parameters: dict[str, tuple[nn.Parameter, float]], settings: Settings) -> None:
+        """Each parameter comes with its peak learning rate."""
+        self._parameters = {name: parameter for name, (parameter, _) in parameters.items()}
         self._max_norm = settings.max_grad_norm or math.inf
-        matrices = [each for each in parameters.values() if each.ndim > 1]
-        vectors = [each for each in parameters.values() if each.ndim <= 1]
+        alike = defaultdict[tuple[float, float], list[nn.Parameter]](list)
+        for parameter, peak_lr in parameters.values():
+            alike[peak_lr, settings.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
         self._adamw = torch.optim.AdamW(
-            [
-                {"params": matrices, "weight_decay": settings.weight_decay},
-                {"params": vectors, "weight_decay": 0.0},
-            ],
+            [{"params": each, "peak_lr": lr, "weight_decay": decay} for (lr, decay), each in alike.items()],
             betas=(settings.adam_beta1, settings.adam_beta2),
             fused=True,
         )
@@ -37,7 +37,7 @@ class Optimizer:
         gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
         return float(nn.utils.get_total_norm(gradients))
 
-    def step(self, lr: float, gradient_norm: float) -> None:
+    def step(self, share_of_peak_lr: float, gradient_norm: float) -> None:
         parameters = self._parameters.values()
         if gradient_norm > self._max_norm:
             nn.utils.clip_grads_with_norm_(
@@ -48,7 +48,7 @@ class Optimizer:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         for group in self._adamw.param_groups:
-            group["lr"] = lr
+            group["lr"] = group["peak_lr"] * share_of_peak_lr
         self._adamw.step()
 
     def clear_gradients(self) -> None:

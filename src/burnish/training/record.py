@@ -1,16 +1,18 @@
 """Writes a run's folder as the run goes on."""
 
-import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from burnish.config.recipe import to_toml
+from burnish.config.references import reference_to
 from burnish.errors import InputError
+from burnish.model.hub import absolute
 from burnish.runlog.files import write_atomically
 from burnish.runlog.run import STATE, Run, append_lines, config_path, metrics_path, samples_path
 from burnish.runlog.state import TrainerState
 from burnish.training.job import Job
+
+PATHS = ("model", "teacher", "critic", "out", "chat_template")
 
 
 class Record:
@@ -18,15 +20,14 @@ class Record:
         self.run = run
         self._state = state
 
-    def begin(self, job: Job, method_name: str) -> None:
+    def begin(self, job: Job) -> None:
         """Write the settings so that they hold from any directory, and keep rows that were only in memory."""
-        settings = job.settings
+        settings, own = job.settings, type(job.method)
+        method_name = settings.method or reference_to(own) or f"<{own.__name__}>"
         try:
             self.run.folder.mkdir(parents=True, exist_ok=True)
-            changes = {
-                name: _absolute(value)
-                for name, value in settings
-                if name in ("model", "out", "chat_template") and value is not None
+            changes: dict[str, Any] = {
+                name: absolute(value) for name, value in settings if name in PATHS and value is not None
             }
             changes["data"] = self._keep(job, None, settings.data)
             changes["eval"] = {name: self._keep(job, name, source) for name, source in settings.eval.items()}
@@ -51,14 +52,9 @@ class Record:
 
     def _keep(self, job: Job, name: str | None, source: Any) -> Any:
         if isinstance(source, str):
-            return _absolute(source)
+            return absolute(source)
         number = list(job.sources).index(name)
         path = self.run.folder / "data" / (f"eval-{number}.jsonl" if number else "train.jsonl")
         path.parent.mkdir(exist_ok=True)
         job.sources[name].write_jsonl(path)
-        return _absolute(str(path))
-
-
-def _absolute(name: str) -> Any:
-    """A local path in full; a name on the Hub as it is."""
-    return os.fspath(Path(name).resolve()) if Path(name).exists() else name
+        return absolute(str(path))

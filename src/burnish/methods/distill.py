@@ -1,0 +1,80 @@
+"""On-policy distillation (Agarwal et al., 2024): the student samples, and a teacher scores every token."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from burnish.config.distill import Distill
+from burnish.data import Renderer
+from burnish.groups import Batch, Completion, Group
+from burnish.methods.advantages import centred, rewards_of
+from burnish.methods.objectives import divergence
+from burnish.methods.online import OnlineMethod
+from burnish.model.head import log_distribution
+from burnish.runlog.estimate import RowScore
+from burnish.training.models import Models
+
+
+class DistillMethod(OnlineMethod[Distill]):
+    default_lr: ClassVar[float] = 1e-5
+    shown: ClassVar[dict[str, str]] = {"reverse KL": "reverse_kl"} | OnlineMethod.shown
+
+    def __init__(self, settings: Distill, renderer: Renderer, context: int) -> None:
+        super().__init__(settings, renderer, context)
+        self.check_companion(settings.teacher, "teacher")
+        self.goals = {"reverse_kl": False} | self.goals
+
+    def load(self, models: Models) -> None:
+        super().load(models)
+        self.teacher = models.frozen(self.settings.teacher)
+        self.policy.share_vocabulary(self.teacher)
+
+    def collect(self, groups: list[Group]) -> list[Group]:
+        for group in groups:
+            advantages = centred(rewards_of([group])) or [0.0] * len(group.completions)
+            for completion, advantage in zip(group.completions, advantages, strict=True):
+                completion["task_advantage"] = advantage
+        if self.settings.estimator == "sampled":
+            self.add_logps(groups, "teacher_logp", self.teacher, phase="teacher")
+        return groups
+
+    def loss(self, batch: Batch) -> Tensor:
+        if self.settings.estimator == "sampled":
+            logp, apart = self.policy.logps(batch, self.settings.temperature), None
+        else:
+            logp, apart = self.logps_and_divergence(batch)
+        reverse_kl = logp.detach() - batch["teacher_logp"]
+        # The gradient of the reverse KL at a token is that of a policy whose advantage is minus the KL.
+        batch["advantage"] = advantage = batch["task_advantage"] - reverse_kl
+        weight = (self.log_ratio(batch, logp) + batch["old_logp"] - batch["sampler_logp"]).exp()
+        self.metrics.mean("reverse_kl", reverse_kl)
+        self.metrics.mean("advantage", advantage)
+        self.metrics.mean("importance_weight", weight)
+        return -weight * advantage if apart is None else apart - weight * batch["task_advantage"]
+
+    def logps_and_divergence(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        settings, support = self.settings, batch.support
+        with self.timer.phase("teacher"), torch.no_grad():
+            teacher_states = self.teacher.backbone.states(batch)
+
+        def compare(logits: Tensor, tokens: slice) -> Tensor:
+            student = log_distribution(logits, settings.temperature)
+            teacher = log_distribution(self.teacher.head.logits(teacher_states[tokens]), settings.temperature)
+            apart = divergence(student, teacher, settings.divergence, settings.jsd_beta)
+            if support:
+                student, teacher = (log_distribution(each, 1, support[tokens]) for each in (student, teacher))
+            return torch.stack([batch.pick(student, tokens), batch.pick(teacher, tokens), apart], 1)
+
+        logp, batch["teacher_logp"], apart = self.policy.reduce(batch, compare).unbind(1)
+        return logp, apart
+
+    def evaluate(self, groups: list[Group]) -> list[RowScore]:
+        super().evaluate(groups)
+        temperature = self.settings.eval_temperature or 1.0
+        self.add_logps(groups, "teacher_logp", self.teacher, temperature, phase="teacher")
+        return [(sum(map(_reverse_kl, group.completions)), self.count([group])) for group in groups]
+
+
+def _reverse_kl(completion: Completion) -> float:
+    return float((completion["sampler_logp"] - completion["teacher_logp"]).sum())

@@ -1,0 +1,95 @@
+"""DPO (Rafailov et al., 2023), with the losses of IPO, SLiC's hinge, SimPO and ORPO."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, pad
+
+from burnish.config.offline import DPO
+from burnish.groups import Batch, Group
+from burnish.methods.pairs import SIDES, PairMethod
+from burnish.model.language_model import LanguageModel
+from burnish.training.models import Models
+
+REFERENCE_FREE = ("simpo", "orpo")
+
+
+class DPOMethod(PairMethod[DPO]):
+    def load(self, models: Models) -> None:
+        super().load(models)
+        self.reference = None if self.settings.loss in REFERENCE_FREE else models.reference()
+
+    def collect(self, groups: list[Group]) -> list[Group]:
+        chosen_tokens = sum(len(group.completions[0]) for group in groups)
+        for group in groups:
+            # The SFT term is a mean over chosen tokens, inside a loss that is a mean over pairs.
+            chosen, rejected = group.completions
+            chosen["sft_share"], rejected["sft_share"] = len(groups) / chosen_tokens, 0.0
+        if self.reference and groups:
+            self.add_reference_logps(groups, self.reference)
+        return groups
+
+    def loss(self, batch: Batch) -> Tensor:
+        settings = self.settings
+        token_logp, mean_logit = self.logps(batch)
+        logp = batch.sum(token_logp)
+        if self.reference:
+            log_ratio = logp - batch.per_completion("reference_logp")
+            reward = settings.beta * log_ratio
+        else:
+            log_ratio = logp
+            reward = settings.beta * logp / batch.lengths
+        margin = self.compare(batch, reward)
+        per_token = log_ratio / batch.lengths
+
+        if settings.loss == "ipo":
+            loss = (per_token[0::2] - per_token[1::2] - 1 / (2 * settings.beta)).square()
+        elif settings.loss == "hinge":
+            loss = (1 - margin).relu()
+        elif settings.loss == "orpo":
+            # A certain answer has infinite odds.
+            log_odds = per_token - (-per_token.clamp(max=-1e-7).expm1()).log()
+            loss = -settings.beta * logsigmoid(log_odds[0::2] - log_odds[1::2])
+        else:
+            lead, wrong = margin - settings.simpo_gamma * (settings.loss == "simpo"), settings.label_smoothing
+            loss = -(1 - wrong) * logsigmoid(lead) - wrong * logsigmoid(-lead)
+
+        self.record(batch, logp, mean_logit, reward, margin)
+        return loss - settings.sft_coef * batch.by_group(batch["sft_share"] * token_logp)
+
+    def add_reference_logps(self, groups: list[Group], reference: LanguageModel) -> None:
+        """Computed when a row is first used, and kept for later epochs. NaN marks those still to come."""
+
+        def fill(batch: Batch) -> None:
+            for each, logp in zip(batch.completions, batch.sum(reference.logps(batch)).tolist(), strict=True):
+                each["reference_logp"] = logp
+
+        key, rows = f"reference_logps/{groups[0].split}", [group.row.index for group in groups if group.row]
+        known = self.memory.get(key, torch.empty(0, 2, device="cpu"))
+        if max(rows) >= len(known):
+            known = self.memory[key] = pad(known, (0, 0, 0, max(rows) + 1 - len(known)), value=torch.nan)
+        new = {row: group for row, group in zip(rows, groups, strict=True) if known[row].isnan().any()}
+        self.annotate(list(new.values()), fill, "reference")
+        for row, group in zip(rows, groups, strict=True):
+            for side, each in enumerate(group.completions):
+                if row in new:
+                    known[row, side] = each.columns["reference_logp"]
+                each["reference_logp"] = float(known[row, side])
+
+    def logps(self, batch: Batch) -> tuple[Tensor, ...]:
+        """Each token's log-probability, and the mean of its logits."""
+
+        def logp_and_mean(logits: Tensor, tokens: slice) -> Tensor:
+            return torch.stack([batch.pick(logits.log_softmax(-1), tokens), logits.detach().mean(-1)], 1)
+
+        return self.policy.reduce(batch, logp_and_mean).unbind(1)
+
+    def record(self, batch: Batch, logp: Tensor, mean_logit: Tensor, reward: Tensor, margin: Tensor) -> None:
+        logits = batch.sum(mean_logit.detach())
+        for start, side in enumerate(SIDES):
+            self.metrics.mean(f"logps/{side}", logp[start::2])
+            self.metrics.mean(f"rewards/{side}", reward[start::2])
+            self.metrics.ratio(
+                f"logits/{side}", float(logits[start::2].sum()), int(batch.lengths[start::2].sum())
+            )
+        self.metrics.mean("rewards/margins", margin)
+        self.metrics.mean("rewards/accuracies", margin > 0)

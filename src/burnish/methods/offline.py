@@ -1,0 +1,115 @@
+"""What the methods that train on a file's own answers share: encoding, held-out loss and samples."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, TypeVar
+
+from burnish.config.offline import OfflineSettings
+from burnish.data import TARGETS, Renderer, Row, Shape
+from burnish.data.targets import Marked, mark_reply, mark_text, mark_turns, shared_length
+from burnish.groups import Batch, Completion, Group
+from burnish.rollout import Request, Sampling
+from burnish.runlog.estimate import RowScore
+from burnish.training.method import Method, UnusableRow, sample_row
+
+S = TypeVar("S", bound=OfflineSettings)
+
+# Held-out loss is the measure. These few greedy answers are there to be read.
+ANSWERED_ROWS = 4
+ANSWER_TOKENS = 64
+
+
+class OfflineMethod(Method[S]):
+    """A method whose groups hold a row's answers, with only the assistant's tokens trainable."""
+
+    Settings: ClassVar[type[OfflineSettings]] = OfflineSettings
+    shape: ClassVar[Shape] = TARGETS
+    whole_groups: ClassVar[bool] = True
+
+    def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
+        super().__init__(settings, renderer, context)
+        self.max_length = min(context, settings.max_length or context)
+
+    def encode(self, row: Row) -> Group:
+        columns = row.columns
+        if columns.get("messages"):
+            sequences = mark_turns(self.renderer, columns["messages"], 0, row.where)
+        elif columns.get("prompt") and columns.get("completion") is not None:
+            require_text(columns, "completion")
+            sequences = mark_reply(self.renderer, columns["prompt"], columns["completion"], row.where)
+        else:
+            sequences = [mark_text(self.renderer, "", columns["text"])]
+        if not any(any(each.trainable) for each in sequences):
+            raise UnusableRow("has no assistant turn to learn from")
+        return self.as_group(sequences)
+
+    def as_group(self, sequences: list[Marked]) -> Group:
+        """Cut the sequences to the longest allowed, and make the prompt of what they share untrained."""
+        limit = self.max_length
+        kept = [each for each in sequences if any(each.trainable[:limit])]
+        if not kept:
+            raise UnusableRow(f"has nothing to score in its first {limit} tokens", "truncated")
+        start = min(shared_length(*(each.ids for each in kept)), *(e.trainable.index(True) for e in kept))
+        if not start:
+            raise UnusableRow("has answers that follow no common prompt")
+        cut = len(kept) < len(sequences)
+        completions = [
+            Completion(each.ids[start:limit], each.trainable[start:limit], cut or len(each.ids) > limit)
+            for each in kept
+        ]
+        return Group(kept[0].ids[:start], completions)
+
+    def survey(self, groups: list[Group], skipped: Counter[str]) -> list[str]:
+        cut = sum(map(_is_cut, groups))
+        return [f"{cut} are cut at {self.max_length} tokens"] if cut else []
+
+    def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
+        groups = draw()
+        self.metrics.mean("frac_rows_truncated", [_is_cut(group) for group in groups])
+        return self.collect(groups)
+
+    def evaluate(self, groups: list[Group]) -> list[RowScore]:
+        def measure(batch: Batch) -> None:
+            for group, loss in zip(batch.groups, batch.by_group(self.loss(batch)).tolist(), strict=True):
+                group.completions[0]["group_loss"] = loss
+
+        self.annotate(self.collect(groups), measure, "forward_backward")
+        scores = [
+            (float(group.completions[0].columns["group_loss"]), self.count([group])) for group in groups
+        ]
+        self.metrics.ratio("loss", sum(total for total, _ in scores), sum(count for _, count in scores))
+        return list(scores)
+
+    def samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
+        """The model's answers to a few held-out prompts; of a training step, its first row as trained."""
+        if not groups or groups[0].split == "train":
+            yield from self.given_samples(groups[:1])
+            return
+        groups = groups[:ANSWERED_ROWS]
+        requests = [Request(group.prompt, 1, ()) for group in groups]
+        answers = self.engine.generate(requests, Sampling(ANSWER_TOKENS, temperature=0))
+        for group, (answer,) in zip(groups, answers, strict=True):
+            yield sample_row(group, answer, self.shown_prompt(group))
+
+    def given_samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
+        for group in groups:
+            for each in group.completions:
+                each.text = self.renderer.decode([each.ids[place] for place in each.scored])
+                yield sample_row(group, each, self.shown_prompt(group)) | {"given": True}
+
+    def shown_prompt(self, group: Group) -> Any:
+        assert group.row
+        columns = group.row.columns
+        if isinstance(turns := columns.get("messages"), list):
+            answered = next(n for n, turn in enumerate(turns) if n and turn["role"] == "assistant")
+            return turns[:answered]
+        return columns.get("prompt") or self.renderer.decode(group.prompt)
+
+
+def require_text(columns: dict[str, Any], name: str) -> None:
+    if isinstance(columns[name], str) and not columns[name].strip():
+        raise UnusableRow(f"has nothing in '{name}'")
+
+
+def _is_cut(group: Group) -> bool:
+    return any(each.truncated for each in group.completions)

@@ -1,0 +1,63 @@
+"""PPO (Schulman et al., 2017), as Ziegler et al. (2019) apply it to language models."""
+
+import torch
+from torch import Tensor, nn
+
+from burnish.config.rlhf import PPO
+from burnish.data import Renderer
+from burnish.groups import Batch, Group, completions_of
+from burnish.methods.advantages import generalised_advantages, whiten
+from burnish.methods.rlhf import RLHFMethod
+from burnish.model import hub
+from burnish.training.models import Models
+
+VALUE_HEAD_LR = 1e-4
+
+
+class PPOMethod(RLHFMethod[PPO]):
+    def __init__(self, settings: PPO, renderer: Renderer, context: int) -> None:
+        super().__init__(settings, renderer, context)
+        if settings.critic:
+            hub.require_one_output(settings.critic, self.check_companion(settings.critic, "critic"))
+
+    def load(self, models: Models) -> None:
+        super().load(models)
+        name, lr = self.settings.critic, self.settings.critic_lr
+        self.critic = models.scorer(name, "critic", lr) if name else None
+        if not self.critic:
+            head = nn.Linear(self.policy.state_size, 1, device="cpu")
+            for parameter in head.parameters():
+                nn.init.zeros_(parameter)
+            self.value_head = models.module("value_head", head, VALUE_HEAD_LR if lr is None else lr)
+
+    def logps_and_values(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        states = self.backbone.states(batch)
+        values = self.critic.values(batch) if self.critic else self.value_head(states.float())[:, 0]
+        return self.policy.logps(batch, self.settings.temperature, states), values
+
+    def collect(self, groups: list[Group]) -> list[Group]:
+        def look(batch: Batch) -> None:
+            logp, batch["old_value"] = self.logps_and_values(batch)
+            self.set_old_logps(batch, logp)
+
+        self.annotate(groups, look, "values")
+        self.assign_token_rewards(groups)
+        settings, completions = self.settings, completions_of(groups)
+        for each in completions:
+            rewards, values = each["token_reward"], each["old_value"]
+            each["advantage"] = generalised_advantages(rewards, values, settings.gamma, settings.gae_lambda)
+            each["return"] = each["advantage"] + values
+        if settings.whiten:
+            whiten(completions)
+        return groups
+
+    def loss(self, batch: Batch) -> Tensor:
+        logp, value = self.logps_and_values(batch)
+        old_value, reach = batch["old_value"], self.settings.value_clip
+        error = (value - batch["return"]).square()
+        clipped_error = (value.clamp(old_value - reach, old_value + reach) - batch["return"]).square()
+        value_loss = torch.maximum(error, clipped_error) / 2
+        self.metrics.mean("loss/value_avg", value_loss)
+        self.metrics.mean("val/clipfrac_avg", clipped_error > error)
+        policy_loss = self.policy_loss(self.log_ratio(batch, logp), batch["advantage"])
+        return policy_loss + self.settings.value_coef * value_loss

@@ -1,0 +1,58 @@
+"""A Bradley-Terry reward model: the chosen side wins with probability sigmoid(its score - the other's)."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from burnish.config.offline import RewardModel
+from burnish.data import Row
+from burnish.data.messages import Prompt
+from burnish.data.targets import Marked, exchange_ids, shared_length
+from burnish.groups import Batch, Group
+from burnish.methods.pairs import PairMethod, is_plain_text
+from burnish.model import hub
+from burnish.training.models import Models
+
+
+class RewardModelMethod(PairMethod[RewardModel]):
+    default_lr: ClassVar[float] = 1e-5
+
+    @classmethod
+    def load_config(cls, name: str, trust_remote_code: bool) -> Any:
+        return hub.require_one_output(name, hub.load_config(name, trust_remote_code=trust_remote_code))
+
+    def load(self, models: Models) -> None:
+        self.scorer = models.scorer(self.settings.model)
+        self.backbone = self.scorer.backbone
+        # The saved classifier finds a text's last token by this id, which `mark` keeps off the end.
+        self.backbone.config.pad_token_id = self.renderer.tokenizer.pad_token_id
+        if self.settings.raw_prompts:
+            # Whoever loads the model would put its template around texts that were trained without it.
+            self.renderer.tokenizer.chat_template = None
+
+    def mark(self, prompt: Prompt, reply: Prompt, row: Row) -> Marked:
+        renderer = self.renderer
+        if is_plain_text(row):
+            ids, asked = renderer.text_ids(f"{prompt}{reply}"), renderer.text_ids(str(prompt))
+        else:
+            ids, asked = (
+                exchange_ids(renderer, prompt, reply, row.where),
+                renderer.prompt_as_ids(prompt, row.where),
+            )
+        while len(ids) > 1 and ids[-1] == renderer.tokenizer.pad_token_id:
+            ids.pop()
+        start = shared_length(asked, ids[:-1])
+        return Marked(ids, [place >= start for place in range(len(ids))])
+
+    def loss(self, batch: Batch) -> Tensor:
+        scores = self.scorer.scores(batch)
+        margin = self.compare(batch, scores)
+        self.metrics.mean("margin", margin)
+        for kind in ("min", "mean", "max"):
+            getattr(self.metrics, kind)(f"{kind}_reward", scores)
+        return -logsigmoid(margin) + self.settings.center_coef * (scores[0::2] + scores[1::2]).square()
+
+    def samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
+        return self.given_samples([group for group in groups if group.split != "train"] or groups[:1])

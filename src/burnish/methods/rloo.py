@@ -1,0 +1,33 @@
+"""RLOO (Ahmadian et al., 2024): REINFORCE, with the mean of a prompt's other completions as the baseline."""
+
+from torch import Tensor
+
+from burnish.config.rlhf import RLOO
+from burnish.groups import Batch, Group, completions_of
+from burnish.methods.advantages import leave_one_out
+from burnish.methods.rlhf import RLHFMethod
+
+
+class RLOOMethod(RLHFMethod[RLOO]):
+    def collect(self, groups: list[Group]) -> list[Group]:
+        if self.reference:
+            self.add_old_logps(groups)
+        self.assign_token_rewards(groups)
+        for group in groups:
+            returns = [float(each["token_reward"].sum()) for each in group.completions]
+            for completion, advantage in zip(group.completions, leave_one_out(returns), strict=True):
+                completion["advantage"] = advantage
+            group.has_gradient = any(each.columns["advantage"] for each in group.completions)
+        return groups
+
+    def loss(self, batch: Batch) -> Tensor:
+        # The whole completion is one action, with one ratio.
+        log_ratio = self.log_ratio(batch, self.policy.logps(batch, self.settings.temperature))
+        return self.policy_loss(batch.sum(log_ratio), batch.per_completion("advantage"))
+
+    def count(self, groups: list[Group]) -> float:
+        return len(completions_of(groups))
+
+    def record_skipped(self, batch: Batch) -> None:
+        nothing = batch.per_completion("advantage")
+        self.policy_loss(nothing, nothing)

@@ -1,0 +1,24 @@
+"""Supervised fine-tuning: the likelihood of the assistant's tokens."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from burnish.config.offline import SFT
+from burnish.groups import Batch
+from burnish.methods.offline import OfflineMethod
+
+
+class SFTMethod(OfflineMethod[SFT]):
+    default_lr: ClassVar[float] = 2e-5
+    shown: ClassVar[dict[str, str]] = {"loss": "loss", "token accuracy": "mean_token_accuracy"}
+
+    def loss(self, batch: Batch) -> Tensor:
+        def logp_and_hit(logits: Tensor, tokens: slice) -> Tensor:
+            hit = batch.pick(logits, tokens) == logits.detach().amax(-1)
+            return torch.stack([batch.pick(logits.log_softmax(-1), tokens), hit], 1)
+
+        logp, hit = self.policy.reduce(batch, logp_and_hit).unbind(1)
+        self.metrics.mean("mean_token_accuracy", hit)
+        return -logp
