@@ -41,7 +41,7 @@ def parse_arguments(argv):
     add("--steps", type=int, default=3, metavar="N", help="steps a run, with the untimed first (default 3)")
     add("--json", type=Path, metavar="FILE", help="append each measurement to this file, as one JSON line")
     add("--data-dir", type=Path, metavar="DIR", help="use this folder's chat.jsonl and so on, and rewards.py")
-    add("--model", help="use this model in place of every workload's")
+    add("--model", help="use this model in place of every workload's, teachers too")
     add("--max-new-tokens", type=int, metavar="N", help="use this cap in place of every workload's")
     arguments = parser.parse_intermixed_args(argv)
     for name in arguments.workloads:
@@ -64,7 +64,9 @@ def jobs_of(name, run, arguments):
     """One run of a workload: a job for each of burnish's variants, and one for TRL."""
     workload = WORKLOADS[name]
     settings = COMMON | workload.settings | {"steps": arguments.steps, "seed": run}
-    overrides = {"model": arguments.model, "max_new_tokens": arguments.max_new_tokens}
+    overrides = dict.fromkeys(("model", "teacher"), arguments.model) | {
+        "max_new_tokens": arguments.max_new_tokens
+    }
     settings |= {key: value for key, value in overrides.items() if value and key in settings}
     if "reward" in settings:
         rewards = (arguments.data_dir or HERE).resolve() / "rewards.py"

@@ -47,17 +47,21 @@ class Cost:
         return self.layers * len(keys_seen) + self.head * scored, self.attention * sum(keys_seen)
 
 
-def useful_flops(groups, forward_only, trained_groups, policy):
+def useful_flops(groups, forward_only, trained_groups, policy, *, frozen=False):
     """The FLOPs of a step's matrix products, with nothing counted that could be shared or left out.
 
-    Each model in `forward_only` (the sampler, a reference) makes one pass over all the groups. Training
+    Each model in `forward_only` (sampler, reference, teacher) makes one pass over all the groups. Training
     makes a forward pass and a backward pass of twice its cost, over the groups that were not skipped. In any
     pass, a prefix that prompts share counts once, a prompt counts once for its whole group, the head counts
     only where a token is predicted, and attention counts only the keys that the causal mask shows.
 
+    Under LoRA the weights are `frozen`, which halves their backward pass. The adapters are left out.
+
     Padding, recomputation, element-wise work and the optimiser count for nothing, though their time does.
     """
-    return sum(sum(model.forward(groups)) for model in forward_only) + 3 * sum(policy.forward(trained_groups))
+    weights, attention = policy.forward(trained_groups)
+    training = (2 if frozen else 3) * weights + 3 * attention
+    return sum(sum(model.forward(groups)) for model in forward_only) + training
 
 
 def matmul_peak():

@@ -17,9 +17,17 @@ def sampled_groups(trained, step, prompts):
     for sample in read_lines(samples_path(trained)):
         if sample["step"] == step:
             lengths.setdefault(sample["row"], []).append(sample["length"])
-            if sample["advantage"]:
+            if sample.get("advantage"):
                 with_advantage.add(sample["row"])
     return [[(prompts[row], lengths[row]) for row in rows] for rows in (lengths, with_advantage)]
+
+
+def paired_groups(job, step, prompts, tokens):
+    """A step's pairs. The log has only their total length, so each side of each is given an even share."""
+    size = job["settings"]["batch_size"]
+    drawn = [prompts[index] for index in job["order"][(step - 1) * size : step * size]]
+    length, extra = divmod(round(tokens) - 2 * sum(map(len, drawn)), 2 * size)
+    return [(prompt, [length + (2 * n + side < extra) for side in (0, 1)]) for n, prompt in enumerate(drawn)]
 
 
 def run(job, out):
@@ -35,10 +43,18 @@ def run(job, out):
     )
     prompts = [renderer.prompt_ids(table[index]) for index in range(len(table))]
     policy, log, steps = Cost.of(settings.model), trained.history, []
+    # One pass samples or, in DPO, is the reference's.
+    forward_only, frozen = [policy], "lora_rank" in job["settings"]
+    if job["settings"].get("kl_coef"):
+        forward_only.append(policy)
+    if "teacher" in job["settings"]:
+        forward_only.append(Cost.of(settings.teacher))
     for row, tokens in zip(log, increments([row["num_tokens"] for row in log]), strict=True):
-        groups, with_advantage = sampled_groups(trained, row["step"], prompts)
+        if job["method"] == "DPO":
+            groups = with_advantage = paired_groups(job, row["step"], prompts, tokens)
+        else:
+            groups, with_advantage = sampled_groups(trained, row["step"], prompts)
         skipped = row.get("frac_groups_skipped", 0.0)
-        forward_only = [policy, policy] if settings.kl_coef else [policy]
         phases = {key.removeprefix("timer/"): row[key] for key in row if key.startswith("timer/")}
         del phases["training_step"]
         steps.append(
@@ -49,7 +65,9 @@ def run(job, out):
                 tied=row.get("frac_reward_zero_std"),
                 skipped=skipped,
                 phases=phases,
-                flops=useful_flops(groups, forward_only, with_advantage if skipped else groups, policy),
+                flops=useful_flops(
+                    groups, forward_only, with_advantage if skipped else groups, policy, frozen=frozen
+                ),
             )
         )
     machine = {"threads": torch.get_num_threads(), "kernel": kernel_name(), "peak_flops": matmul_peak()}

@@ -7,6 +7,7 @@ import torch
 import trl
 from datasets import Dataset
 from measure import increments, peak_gb, step_record
+from peft import LoraConfig
 from transformers import TrainerCallback
 
 MICRO_BATCH = 4
@@ -49,11 +50,44 @@ def grpo(settings, arguments, **parts):
     return trl.GRPOTrainer(args=config, reward_funcs=runpy.run_path(file)[name], **parts)
 
 
-TRAINERS = {"GRPO": grpo}
+def dpo(settings, arguments, **parts):
+    pairs = MICRO_BATCH // 2
+    config = trl.DPOConfig(
+        **arguments,
+        per_device_train_batch_size=pairs,
+        gradient_accumulation_steps=settings["batch_size"] // pairs,
+        beta=settings["beta"],
+        max_length=None,
+        train_sampling_strategy="sequential",
+        # Computed ahead, the reference pass would cost the same but fall outside the timed steps.
+        precompute_ref_log_probs=False,
+    )
+    return trl.DPOTrainer(args=config, **parts)
+
+
+def distill(settings, arguments, **parts):
+    config = trl.DistillationConfig(
+        **arguments,
+        **sampling_arguments(settings),
+        teacher_model_init_kwargs=dict(FP32),
+        beta={"forward": 0.0, "reverse": 1.0}[settings["divergence"]],
+    )
+    return trl.DistillationTrainer(args=config, teacher_model=settings["teacher"], **parts)
+
+
+def lora(rank):
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+TRAINERS = {"GRPO": grpo, "DPO": dpo, "Distill": distill}
 
 
 def completion_tokens(trainer, settings, row):
-    return row["completions/mean_length"] * settings["batch_size"] * settings["group_size"]
+    size = settings["batch_size"]
+    if "group_size" in settings:
+        return row["completions/mean_length"] * size * settings["group_size"]
+    pairs = trainer.train_dataset[(row["step"] - 1) * size : row["step"] * size]
+    return sum(map(len, pairs["chosen_ids"] + pairs["rejected_ids"]))
 
 
 def run(job, out):
@@ -67,7 +101,7 @@ def run(job, out):
         "use_cpu": True,
         "bf16": False,
         "activation_checkpointing": False,
-        "model_init_kwargs": FP32,
+        "model_init_kwargs": dict(FP32),
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
@@ -79,6 +113,7 @@ def run(job, out):
         model=settings["model"],
         train_dataset=Dataset.from_list([job["rows"][index] for index in job["order"]]),
         callbacks=[stopwatch],
+        peft_config=lora(settings["lora_rank"]) if "lora_rank" in settings else None,
     )
     trainer.train()
 

@@ -39,7 +39,18 @@ def lookup(rng):
     return {"prompt": _says("user", f"{lines}\nWhich locker does {name} have?"), "answer": str(lockers[name])}
 
 
-MAKERS = {"chat": chat, "arith": arith, "lookup": lookup}
+def pairs(rng):
+    row = lookup(rng)
+    chosen = f"Going by the lines you sent me, that person has locker {row['answer']} in the north hall."
+    rejected = "Those lines do not say which locker belongs to that particular person."
+    return {
+        "prompt": row["prompt"],
+        "chosen": _says("assistant", chosen),
+        "rejected": _says("assistant", rejected),
+    }
+
+
+MAKERS = {"chat": chat, "arith": arith, "lookup": lookup, "pairs": pairs}
 
 
 def make_rows(data, count=64):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # So low a rate leaves the policy where it began, and every step samples from the same model.
 COMMON = {"model": SMALL, "lr": 1e-9}
@@ -25,9 +26,23 @@ def grpo(reward, prompts, samples, cap, **more):
 
 CHAT = grpo("polite", 2, 8, cap=128, kl_coef=0.04)
 ARITH = grpo("last_number", 4, 4, cap=128)
+DISTILL = {
+    "teacher": LARGER,
+    "divergence": "reverse",
+    "batch_size": 16,
+    "group_size": 1,
+    "max_new_tokens": 64,
+}
 
 WORKLOADS = {
     "chat": Workload("GRPO", "chat", CHAT),
     "arith": Workload("GRPO", "arith", ARITH, {"": {}, "no skipping": {"skip_flat_groups": False}}),
     "lookup": Workload("GRPO", "lookup", grpo("last_number", 2, 8, cap=32)),
+    "pairs": Workload("DPO", "pairs", {"batch_size": 8, "beta": 0.1}),
+    "distill": Workload(
+        "Distill", "chat", DISTILL, {name: {"estimator": name} for name in ("sampled", "full")}
+    ),
+    "chat-lora": Workload("GRPO", "chat", CHAT | {"lora_rank": 16}),
+    "chat-360m": Workload("GRPO", "chat", CHAT | {"model": LARGER}),
+    "long-tail": Workload("GRPO", "arith", grpo("last_number", 4, 8, cap=512)),
 }
