@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from burnish.config.grpo import GRPO
     from burnish.config.offline import DPO, SFT, RewardModel
     from burnish.config.rlhf import PPO, RLOO
+    from burnish.doctor.diagnosis import diagnose
     from burnish.errors import BurnishError, InputError
     from burnish.methods.offline import OfflineMethod
     from burnish.methods.online import OnlineMethod
@@ -29,6 +30,7 @@ __all__ = [
     "PairMethod",
     "RewardModel",
     "Run",
+    "diagnose",
     "train",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "config.grpo": ("GRPO",),
     "config.offline": ("DPO", "SFT", "RewardModel"),
     "config.rlhf": ("PPO", "RLOO"),
+    "doctor.diagnosis": ("diagnose",),
     "errors": ("BurnishError", "InputError"),
     "methods.offline": ("OfflineMethod",),
     "methods.online": ("OnlineMethod",),
