@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from burnish.errors import InputError
 from burnish.rewards import Rewards, Sample
+from burnish.runlog.state import TrainerState
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -41,14 +42,14 @@ def test_batch_functions_get_trls_keywords(prompt, reply):
         seen.update(kwargs)
         return [1]
 
-    score([spy], samples("a", prompt=prompt, answer="007", completion="gold"), state=SimpleNamespace(step=3))
+    score([spy], samples("a", prompt=prompt, answer="007", completion="gold"), state=TrainerState(3))
+    assert seen.pop("trainer_state").global_step == 3
     assert callable(seen.pop("log_metric")) and callable(seen.pop("log_extra"))
     assert seen == {
         "prompts": [prompt],
         "completions": [reply],
         "completion_ids": [[97]],
         "answer": ["007"],
-        "trainer_state": SimpleNamespace(step=3),
     }
 
 
@@ -112,7 +113,7 @@ def test_total_is_the_weighted_sum_of_the_rewards_that_apply(rows):
     batch = [Sample({"prompt": "", "a": a, "b": b}, "", []) for a, b in rows]
     scores = score([lambda completion, a: a, lambda completions, b: b], batch, [2, -0.5])
     assert scores.total == [None if a is b is None else 2 * (a or 0) - 0.5 * (b or 0) for a, b in rows]
-    assert scores.failures == 0
+    assert (scores.failures, scores.first_failure) == (0, None)
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("-inf"), "1.0", np.str_("1"), [1], 10**400])
@@ -125,7 +126,7 @@ def test_a_bad_value_leaves_only_its_sample_unscored(bad):
 def test_a_bad_list_leaves_the_batch_unscored(returned, caplog):
     scores = score([lambda completions: returned, length], samples("a", "b"))
     assert (scores.total, scores.failures) == ([None, None], 2)
-    assert "It returned" in caplog.text
+    assert "'lambda' returned" in caplog.text
 
 
 def test_arrays_are_lists():
@@ -143,6 +144,7 @@ def test_the_first_traceback_of_each_reward_is_logged(caplog):
     for _ in range(2):
         scores = rewards.score(samples("", "a", ""), None)
         assert (scores.total, scores.failures) == ([None, 2, None], 2)
+        assert scores.first_failure == "The reward 'divides' raised ZeroDivisionError: division by zero."
     rewards.close()
     first, second = caplog.messages
     assert "'divides'" in first and "1 / len(completion)" in first
@@ -167,7 +169,7 @@ def test_mutating_arguments_affects_nobody_else():
         return [len(tag) for tag in tags]
 
     batch = samples("a", "b", prompt=copy.deepcopy(CHAT), tags=[])
-    before, state = copy.deepcopy(batch), SimpleNamespace(log_history=[{"loss": 1}])
+    before, state = copy.deepcopy(batch), TrainerState(log_history=[{"loss": 1}])
     scores = score([vandal, vandal], batch, state=state)
     assert scores.by_name == {"vandal": [1, 1], "vandal_2": [1, 1]}
     assert batch == before and state.log_history == [{"loss": 1}]

@@ -120,6 +120,13 @@ class OnlineSettings(Settings):
     eval_temperature: float = option(0.0, "Evaluation", "0 takes the likeliest token.", ge=0)
     eval_samples: int = option(1, "Evaluation", "Completions for each held-out prompt.", gt=0)
 
+    reward_workers: int | None = option(
+        None, "Machine", "Processes for Python rewards, or 0. One for files and modules.", ge=0, le=1024
+    )
+    reward_timeout: float | None = option(
+        None, "Machine", "Seconds a reward call may take. 180 a sample, 900 a batch.", gt=0, le=1_000_000
+    )
+
     @model_validator(mode="after")
     def _can_sample(self) -> Self:
         if self.eval_samples > 1 and self.eval_temperature == 0:

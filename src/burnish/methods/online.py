@@ -39,7 +39,13 @@ class OnlineMethod(Method[S]):
         self.rewards, self.goals = None, {}
         if settings.reward:
             weights = settings.reward_weights or None
-            self.rewards = Rewards(settings.reward, weights, trust_remote_code=settings.trust_remote_code)
+            self.rewards = Rewards(
+                settings.reward,
+                weights,
+                trust_remote_code=settings.trust_remote_code,
+                workers=settings.reward_workers,
+                timeout=settings.reward_timeout,
+            )
             self.required_columns = self.rewards.required_columns
             self.goals = dict.fromkeys(["reward", *(f"rewards/{n}/mean" for n in self.rewards.names)], True)
 

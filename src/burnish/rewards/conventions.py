@@ -13,12 +13,15 @@ from burnish.rewards.samples import Sample
 _BATCH_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", *LOGGERS}
 _SAMPLE_KEYWORDS = {"prompt", "completion", "completion_ids", "trainer_state", *LOGGERS}
 
+# Seconds. A judge that takes a batch may well go through it one sample at a time.
+SAMPLE_TIMEOUT, BATCH_TIMEOUT = 180.0, 900.0
 
-class RewardFunction:
-    """A callable, and what its signature asks for."""
+
+class Convention:
+    """What a callable's signature asks for. It is plain data, so the callable can live in another process."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self.function = function
+        self._name = name
         parameters = _parameters(function, name)
         named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
         # A column must not replace a value that the user fixed.
@@ -40,16 +43,18 @@ class RewardFunction:
                 "called once per sample, or `prompts` and `completions` to be called once per batch."
             )
 
-    def calls(self, samples: Sequence[Sample], trainer_state: Any) -> list[Call]:
+    def calls(self, samples: Sequence[Sample], timeout: float | None) -> list[Call]:
         """The calls that score the samples. Their arguments are copies, so a function may change them."""
         loggers = tuple(filter(self._takes, LOGGERS))
-        state = {"trainer_state": _copy_state(trainer_state)} if self._takes("trainer_state") else {}
+        timeout = timeout or (SAMPLE_TIMEOUT if self._per_sample else BATCH_TIMEOUT)
         if self._per_sample:
             parts = [(range(row, row + 1), self._for_sample(sample)) for row, sample in enumerate(samples)]
         else:
             parts = [(range(len(samples)), self._for_batch(samples))] if samples else []
         return [
-            Call(self.function, arguments | state, loggers, rows, self._per_sample)
+            Call(
+                self._name, arguments, loggers, self._takes("trainer_state"), rows, self._per_sample, timeout
+            )
             for rows, arguments in parts
         ]
 
@@ -101,10 +106,3 @@ def _parameters(function: Any, name: str) -> list[inspect.Parameter]:
             f"The reward '{name}' has positional-only parameters; rewards are called by keyword."
         )
     return parameters
-
-
-def _copy_state(state: Any) -> Any:
-    history = getattr(state, "log_history", None)
-    # The history grows with every step and its rows are flat, so it is spared the slow deep copy.
-    copied = {id(history): [dict(row) for row in history]} if isinstance(history, list) else {}
-    return copy.deepcopy(state, copied)

@@ -23,5 +23,7 @@ class Scores:
     """Each reward's own value, unweighted; None where it did not apply or failed."""
     failures: int = 0
     """The number of samples on which some reward failed."""
+    first_failure: str | None = None
+    """One line on the first of them, with the reward's name."""
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)

@@ -2,14 +2,18 @@
 
 import logging
 import math
+import os
 from collections.abc import Sequence
-from typing import Any
 
 from burnish.errors import InputError
-from burnish.rewards.calls import Call, InProcessRunner, Outcome
-from burnish.rewards.conventions import RewardFunction
+from burnish.rewards.calls import Call, Outcome, Outcomes
+from burnish.rewards.conventions import Convention
+from burnish.rewards.inprocess import InProcessRunner
+from burnish.rewards.pool import Pool
+from burnish.rewards.protocol import Description
 from burnish.rewards.samples import Sample, Scores
-from burnish.rewards.specs import Spec, resolve
+from burnish.rewards.specs import Spec, is_users_code, name_of, resolve
+from burnish.runlog.state import TrainerState
 
 logger = logging.getLogger("burnish")
 
@@ -23,50 +27,71 @@ class Rewards:
         weights: Sequence[float] | None = None,
         *,
         trust_remote_code: bool = False,
+        workers: int | None = None,
+        timeout: float | None = None,
     ) -> None:
-        self._weights = _checked_weights(weights, len(specs))
-        self._rewards = [resolve(spec, trust_remote_code=trust_remote_code) for spec in specs]
-        self.names = _unique([reward.name for reward in self._rewards])
-        self.references = [reward.reference for reward in self._rewards]
-        self._functions = {
-            name: RewardFunction(reward.function, name)
-            for name, reward in zip(self.names, self._rewards, strict=True)
+        self._weights, self._timeout = _checked_weights(weights, len(specs)), timeout
+        self.names = _unique([name_of(spec) for spec in specs])
+        named = dict(zip(self.names, specs, strict=True))
+        apart = {name: spec for name, spec in named.items() if _runs_in_a_worker(spec, workers)}
+        self._here = {
+            name: resolve(spec, trust_remote_code=trust_remote_code)
+            for name, spec in named.items()
+            if name not in apart
         }
+        described = {
+            name: Description(Convention(reward.function, name), reward.reference)
+            for name, reward in self._here.items()
+        }
+        self._runner = InProcessRunner({name: reward.function for name, reward in self._here.items()})
+        self._pool = Pool(apart, workers or 1) if apart else None
+        described |= self._pool.descriptions if self._pool else {}
+
+        self.references = [described[name].reference for name in self.names]
+        self._conventions = {name: described[name].convention for name in self.names}
         self.required_columns: dict[str, str] = {}
-        for name, function in self._functions.items():
-            for column in function.columns:
+        for name, convention in self._conventions.items():
+            for column in convention.columns:
                 self.required_columns.setdefault(column, f"the reward '{name}'")
-        self._runner = InProcessRunner()
         self._warned: set[tuple[str, ...]] = set()
 
     def start(self, device: str) -> None:
-        for reward in self._rewards:
+        if self._pool:
+            self._pool.start()
+        for reward in self._here.values():
             reward.start(device)
 
     def close(self) -> None:
+        if self._pool:
+            self._pool.close()
         self._runner.close()
-        for reward in self._rewards:
+        for reward in self._here.values():
             reward.close()
 
-    def score(self, samples: Sequence[Sample], trainer_state: Any) -> Scores:
-        named_calls = [
-            (name, call)
-            for name, function in self._functions.items()
-            for call in function.calls(samples, trainer_state)
+    def score(self, samples: Sequence[Sample], trainer_state: TrainerState | None) -> Scores:
+        calls = [
+            call
+            for name, convention in self._conventions.items()
+            for call in convention.calls(samples, self._timeout_of(name))
         ]
-        outcomes = self._runner.run([call for _, call in named_calls])
+        state, outcomes = trainer_state or TrainerState(), Outcomes()
+        if self._pool:
+            self._pool.run([call for call in calls if call.reward not in self._here], state, outcomes)
+        self._runner.run([call for call in calls if call.reward in self._here], state, outcomes)
 
         scores = Scores(total=[], by_name={name: [None] * len(samples) for name in self.names})
         failed: set[int] = set()
-        for (name, call), outcome in zip(named_calls, outcomes, strict=True):
+        for call in calls:
+            name, outcome = call.reward, outcomes[call]
             for position, value in outcome.values.items():
                 scores.by_name[name][call.rows[position]] = value
-            for position, reason in outcome.errors.items():
+            for position, failure in outcome.errors.items():
                 failed.add(call.rows[position])
+                scores.first_failure = scores.first_failure or failure.sentence(name)
                 self._warn_once(
-                    (name,),
-                    f"The reward '{name}' failed, so those samples stay unscored. "
-                    f"Its later failures are only counted.\n{reason}",
+                    (name, "failure", failure.verb),
+                    f"{failure.sentence(name)} Such samples stay unscored, and later ones are only counted."
+                    f"\n{failure.trace}".rstrip(),
                 )
             self._collect_logs(scores, name, call, outcome)
 
@@ -74,6 +99,10 @@ class Rewards:
         scores.total = [None if row in failed else self._weighted_sum(values) for row, values in rows]
         scores.failures = len(failed)
         return scores
+
+    def _timeout_of(self, name: str) -> float | None:
+        # A model always ends, and takes as long as this machine needs.
+        return math.inf if name in self._here and self._here[name].is_model else self._timeout
 
     def _weighted_sum(self, values: Sequence[float | None]) -> float | None:
         pairs = zip(self._weights, values, strict=True)
@@ -98,6 +127,15 @@ class Rewards:
         if subject not in self._warned:
             self._warned.add(subject)
             logger.warning("%s", message)
+
+
+def _runs_in_a_worker(spec: Spec, workers: int | None) -> bool:
+    can_start_workers = os.name == "posix"
+    if workers and not can_start_workers:
+        raise InputError("--reward-workers needs Linux or macOS. Leave it out.")
+    # A callable stays with its owner, who may be watching its state.
+    wanted = (isinstance(spec, str) and can_start_workers) if workers is None else workers > 0
+    return wanted and is_users_code(spec)
 
 
 def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from burnish.config.references import absolute_reference, load_object, reference_to
 from burnish.errors import InputError
 from burnish.rewards import builtin
+from burnish.rewards.conventions import Convention
 
 Spec = str | Callable[..., Any]
 
@@ -25,29 +27,56 @@ _FORMS = {
 
 @dataclass(frozen=True)
 class Reward:
-    name: str
     function: Callable[..., Any]
     reference: str | None
     start: Callable[[str], None] = lambda device: None
     close: Callable[[], None] = lambda: None
+    is_model: bool = False
+
+
+def name_of(spec: Spec) -> str:
+    if isinstance(spec, str):
+        return re.split("[:.]", spec)[-1] if is_users_code(spec) else spec.partition(":")[0]
+    while isinstance(spec, functools.partial) and not hasattr(spec, "__name__"):
+        spec = spec.func
+    name = str(getattr(spec, "__name__", type(spec).__name__))
+    return re.sub(r"[^\w.-]+", "_", name.strip("<>"))
+
+
+def is_users_code(spec: Spec) -> bool:
+    if not isinstance(spec, str):
+        return True
+    kind, _, argument = spec.partition(":")
+    return bool(argument) and kind not in _FORMS
+
+
+def portable(spec: Spec, name: str) -> Spec:
+    """The user's code as another process gets it: text to import, or else a callable to copy."""
+    if isinstance(spec, str):
+        location, script = spec.rpartition(":")[0], getattr(sys.modules.get("__main__"), "__file__", None)
+        is_script = script and Path(location).expanduser().resolve() == Path(script).resolve()
+        # Importing the running script would run it again.
+        return load_object(spec) if is_script or location == "__main__" else spec
+    Convention(spec, name)  # Refuses a model before its weights are copied.
+    return reference_to(spec) or spec
 
 
 def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
     """The reward that a spec names, checked as far as is possible without weights."""
     if not isinstance(spec, str):
-        return Reward(_name_of(spec), spec, reference_to(spec))
+        return Reward(spec, reference_to(spec))
     if spec in ("exact", "number"):
-        return Reward(spec, getattr(builtin, spec), spec)
+        return Reward(getattr(builtin, spec), spec)
 
     kind, _, argument = spec.partition(":")
     if not argument or kind in ("exact", "number"):
         raise _unknown(spec)
     if kind == "regex":
-        return Reward(kind, builtin.Regex(_compile(argument)), spec)
+        return Reward(builtin.Regex(_compile(argument)), spec)
     if kind in ("classifier", "model"):
         return _model_reward(kind, argument, trust_remote_code)
     try:
-        return Reward(re.split("[:.]", spec)[-1], load_object(spec), absolute_reference(spec))
+        return Reward(load_object(spec), absolute_reference(spec))
     except InputError as error:
         is_own_code = kind.endswith(".py") or Path(kind).exists() or Path(f"{kind}.py").exists()
         if not is_own_code and (suggestion := _suggestion(kind)):
@@ -61,10 +90,10 @@ def _model_reward(kind: str, argument: str, trust_remote_code: bool) -> Reward:
 
     if kind == "model":
         scorer = RewardModel(_absolute(argument), trust_remote_code=trust_remote_code)
-        return Reward(kind, scorer, f"model:{scorer.name}", scorer.start, scorer.close)
+        return Reward(scorer, f"model:{scorer.name}", scorer.start, scorer.close, is_model=True)
     model, label = _split_label(argument)
     judge = Classifier(_absolute(model), label, trust_remote_code=trust_remote_code)
-    return Reward(kind, judge, f"classifier:{judge.name}:{label}", judge.start, judge.close)
+    return Reward(judge, f"classifier:{judge.name}:{label}", judge.start, judge.close, is_model=True)
 
 
 def _split_label(argument: str) -> tuple[str, str]:
@@ -85,13 +114,6 @@ def _compile(pattern: str) -> re.Pattern[str]:
         return re.compile(pattern)
     except (re.error, OverflowError) as error:
         raise InputError(f"The pattern of the reward 'regex:{pattern}' is not valid: {error}.") from error
-
-
-def _name_of(function: Any) -> str:
-    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
-        function = function.func
-    name = str(getattr(function, "__name__", type(function).__name__))
-    return re.sub(r"[^\w.-]+", "_", name.strip("<>"))
 
 
 def _suggestion(kind: str) -> str:
