@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from burnish.api import train
+    from burnish.api import resume, train
     from burnish.config.distill import Distill
     from burnish.config.grpo import GRPO
     from burnish.config.offline import DPO, SFT, RewardModel
@@ -31,11 +31,12 @@ __all__ = [
     "RewardModel",
     "Run",
     "diagnose",
+    "resume",
     "train",
 ]
 
 _HOMES = {
-    "api": ("train",),
+    "api": ("resume", "train"),
     "config.distill": ("Distill",),
     "config.grpo": ("GRPO",),
     "config.offline": ("DPO", "SFT", "RewardModel"),

@@ -1,24 +1,26 @@
 """The functions of the Python API. torch is imported only once the cheap checks have passed."""
 
 import contextlib
-import logging
+import os
 import pkgutil
+import signal
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from burnish.config.methods import IMPLEMENTATIONS
+from burnish.config.recorded import recorded_settings
 from burnish.config.settings import Settings
 from burnish.display.live import Display
+from burnish.display.preview import print_preview
 from burnish.display.summary import print_summary
-from burnish.errors import InputError
+from burnish.errors import BurnishError, InputError
 from burnish.runlog.run import Run, require_unused
 
 if TYPE_CHECKING:
-    from burnish.training.method import Method
-
-log = logging.getLogger("burnish")
+    from burnish.training.launch import MethodClass
 
 
-def train(settings: Settings, *, method: "type[Method[Any]] | None" = None) -> Run:
+def train(settings: Settings, *, method: "MethodClass | None" = None) -> Run:
     """Train as `settings` say, showing progress on stderr and the verdict on stdout.
 
     A `method` of your own comes with an instance of its `Settings`.
@@ -30,25 +32,58 @@ def train(settings: Settings, *, method: "type[Method[Any]] | None" = None) -> R
     run = Run(settings.out)
     require_unused(run)
 
-    from burnish.model.device import keep_freed_memory
-    from burnish.training.job import prepare
-    from burnish.training.loop import Trainer
-    from burnish.training.models import Models
+    from burnish.training import launch
 
-    with Display() as display:
-        job = prepare(settings, method or pkgutil.resolve_name(IMPLEMENTATIONS[type(settings)]))
-        settled = job.settings
-        log.info(
-            "%s on %s: %d steps of %d rows from %d, on %s in %s.",
-            *(settled.method or type(job.method).__name__, settled.model, job.steps, settled.batch_size),
-            *(len(job.train), settled.device, settled.dtype),
-        )
-        keep_freed_memory()
-        models = Models(settled)
-        with contextlib.closing(job.method):
-            job.method.load(models)
-            trainer = Trainer(job, models, display)
-            trainer.record.begin(job)
-            summary = trainer.train()
+    if settings.dry_run:
+        with _watched():
+            preview = launch.preview(settings, _implementation(settings, method))
+        print_preview(preview)
+        if preview.problem:
+            raise BurnishError(preview.problem)
+        return run
+    with _watched() as display:
+        summary = launch.begin(settings, _implementation(settings, method), display)
     print_summary(summary)
     return run
+
+
+def resume(
+    run: str | os.PathLike[str],
+    *,
+    steps: int | None = None,
+    reward: Any = None,
+    method: "MethodClass | None" = None,
+    allow_changed_data: bool = False,
+) -> Run:
+    """Go on from a run's last whole checkpoint, to its planned end or to `steps`.
+
+    `reward` and `method` are needed only for those that have no import path, such as a notebook's.
+    """
+    run = Run(run)
+    changes = {name: value for name, value in (("steps", steps), ("reward", reward)) if value is not None}
+    settings, method = recorded_settings(run, changes, method)
+
+    from burnish.training import launch
+
+    with _watched() as display:
+        summary = launch.go_on(settings, _implementation(settings, method), display, allow_changed_data)
+    print_summary(summary)
+    return run
+
+
+def _implementation(settings: Settings, own: "MethodClass | None") -> "MethodClass":
+    return own or pkgutil.resolve_name(IMPLEMENTATIONS[type(settings)])
+
+
+@contextlib.contextmanager
+def _watched() -> Iterator[Display]:
+    """Once a signal has had the run saved, it does what it would have done."""
+    from burnish.training.interruptions import Interrupted
+
+    try:
+        with Display() as display:
+            yield display
+    except Interrupted as interruption:
+        if interruption.number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + interruption.number) from None

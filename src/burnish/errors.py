@@ -11,3 +11,7 @@ class InputError(BurnishError):
     """A setting, file, model or reward cannot be used as given."""
 
     exit_status = 2
+
+
+class Diverged(BurnishError):
+    """The weights give no finite output any more, so they are not worth a checkpoint."""

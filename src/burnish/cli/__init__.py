@@ -19,6 +19,7 @@ COMMANDS = {
     "sft": ("train:sft", "Teach a model to give the answers in a file."),
     "reward-model": ("train:reward-model", "Train a model to score chosen answers above rejected ones."),
     "run": ("run:run", "Train from a recipe file."),
+    "resume": ("resume:resume", "Go on from a run's last whole checkpoint."),
 }
 
 

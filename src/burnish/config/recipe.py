@@ -19,17 +19,21 @@ FORMAT = 1
 """Of recipes and of the run folder as a whole."""
 
 
-def read_recipe(path: Path) -> tuple[str, dict[str, Any]]:
-    """The method's name and its settings, unchecked."""
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
-        values = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"The recipe {path} is not valid TOML: {error}.") from None
+
+
+def read_recipe(path: Path) -> tuple[str, dict[str, Any]]:
+    """The method's name and its settings, unchecked."""
+    values = read_toml(path)
     written_as = values.pop("format", FORMAT)
     if written_as not in range(1, FORMAT + 1):
         raise InputError(
@@ -64,7 +68,10 @@ def override(recipe: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_toml(method: str, settings: Settings) -> str:
-    values = {name: value for name, value in settings if value is not None}
-    versions = {name: version(name) for name in ("burnish", "torch", "transformers")}
-    versions["python"] = platform.python_version()
-    return tomli_w.dumps({"format": FORMAT, "method": method, **values, "versions": versions})
+    values = {name: value for name, value in settings if value is not None and name != "dry_run"}
+    return tomli_w.dumps({"format": FORMAT, "method": method, **values, "versions": versions()})
+
+
+def versions() -> dict[str, str]:
+    packages = {name: version(name) for name in ("burnish", "torch", "transformers")}
+    return packages | {"python": platform.python_version()}

@@ -40,6 +40,7 @@ class Settings(BaseModel):
     batch_size: int = option(8, "Main", "Rows of data a step.", gt=0)
     lr: float | None = option(None, "Main", "Peak learning rate. Suits the method if unset.", ge=0)
     lora_rank: int | None = option(None, "Main", "Train a LoRA adapter of this rank, not all weights.", ge=0)
+    dry_run: bool = option(False, "Main", "Check everything and show a few samples, but train nothing.")
 
     lora_alpha: float = option(32.0, "Optimisation", "The adapter is scaled by this over its rank.", gt=0)
     lora_target: Texts = option([], "Optimisation", "A layer to adapt, such as q_proj. All linear ones.")
@@ -65,6 +66,7 @@ class Settings(BaseModel):
     raw_prompts: bool = option(False, "Data", "Give text prompts as they are, with no chat template.")
 
     save_every: int = option(500, "Saving", "Steps between checkpoints.", gt=0)
+    save_minutes: float = option(15.0, "Saving", "Minutes between checkpoints, at most.", gt=0)
     keep: int = option(2, "Saving", "Recent checkpoints to keep, beside the best.", gt=0)
     log_every: int = option(1, "Saving", "Steps that one row of the log covers.", gt=0)
 

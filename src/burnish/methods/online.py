@@ -1,6 +1,6 @@
 """What the methods that train on their own samples share: sampling, rewards, ratios and their metrics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from burnish.config.settings import OnlineSettings
 from burnish.data import Renderer, Row
+from burnish.errors import BurnishError
 from burnish.groups import Batch, Completion, Group, completions_of
 from burnish.methods.advantages import all_equal, rewards_of
 from burnish.model.language_model import LanguageModel
-from burnish.rewards import Rewards, Sample
+from burnish.rewards import Rewards, Sample, Scores
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
 from burnish.runlog.metrics import OUR_KEYS
@@ -22,6 +23,7 @@ from burnish.training.models import Models
 S = TypeVar("S", bound=OnlineSettings)
 
 TRAINING_NOISE, EVALUATION_NOISE, MINIBATCH_NOISE = range(3)
+MAX_FAILING_BATCHES = 3
 
 
 class OnlineMethod(Method[S]):
@@ -70,15 +72,13 @@ class OnlineMethod(Method[S]):
             )
         return Group(prompt)
 
-    def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
-        return self.collect(self.roll_out(draw()))
-
     def roll_out(self, groups: list[Group]) -> list[Group]:
         """Sample and score. Returns the groups without the completions that got no score."""
         self.sample(groups, self.settings.group_size, self.settings.temperature, TRAINING_NOISE)
-        self.score(groups)
-        if not self.rewards:
+        scores = self.score(groups)
+        if scores is None:
             return groups
+        self._halt_if_rewards_keep_failing(scores)
         return [
             group.keeping([each for each in group.completions if each.reward is not None]) for group in groups
         ]
@@ -100,9 +100,9 @@ class OnlineMethod(Method[S]):
                 group.completions = completions
         self._record_completions(completions_of(groups))
 
-    def score(self, groups: list[Group]) -> None:
+    def score(self, groups: list[Group]) -> Scores | None:
         if not self.rewards:
-            return
+            return None
         samples = [
             Sample(g.row.columns, each.text, each.ids) for g in groups if g.row for each in g.completions
         ]
@@ -121,6 +121,7 @@ class OnlineMethod(Method[S]):
             self.metrics.std(f"rewards/{name}/std", values)
         for name, logged in scores.metrics.items():
             self.metrics.mean(f"logged/{name}" if OUR_KEYS.fullmatch(name) else name, logged)
+        return scores
 
     def add_logps(
         self,
@@ -187,6 +188,16 @@ class OnlineMethod(Method[S]):
                     "advantage": float(each["advantage"].mean()) if "advantage" in each.columns else None,
                     **({"extra": each.extras} if each.extras else {}),
                 }
+
+    def _halt_if_rewards_keep_failing(self, scores: Scores) -> None:
+        failing = scores.failures > len(scores.total) / 2
+        streak = int(self.memory.get("failing_batches", 0)) + 1 if failing else 0
+        self.memory["failing_batches"] = torch.tensor(streak, device="cpu")
+        if streak >= min(MAX_FAILING_BATCHES, self.state.max_steps or MAX_FAILING_BATCHES):
+            raise BurnishError(
+                f"Rewards failed on most samples of {streak} batches in a row. "
+                f"{str(scores.first_failure).rstrip('.')}. Mend the reward."
+            )
 
     def _record_completions(self, completions: list[Completion]) -> None:
         lengths = [len(each) for each in completions]

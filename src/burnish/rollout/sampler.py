@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from burnish.errors import BurnishError
+from burnish.errors import Diverged
 from burnish.model.head import log_distribution
 from burnish.rollout.draft import Draft, Sampling
 
@@ -33,7 +33,9 @@ def extend_drafts(drafts: list[Draft], logits: Tensor, sampling: Sampling) -> No
         chosen = logps.gather(1, tokens) - kept_probs.sum(-1, keepdim=True).log()
         supports = list(candidates[kept].int().cpu().split(kept.sum(-1).tolist()))
     if chosen.isnan().any():
-        raise BurnishError("The model's logits are not finite, so nothing can be sampled. Lower --lr.")
+        raise Diverged(
+            "The model's logits are not finite, so nothing can be sampled. Lower lr in config.toml."
+        )
     drawn = zip(tokens[:, 0].tolist(), chosen[:, 0].tolist(), entropies.tolist(), supports, strict=True)
     for draft, token in zip(drafts, drawn, strict=True):
         draft.extend(*token)

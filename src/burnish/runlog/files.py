@@ -7,36 +7,50 @@ from collections.abc import Iterator
 from pathlib import Path
 
 UNFINISHED = ".unfinished"
+REPLACED = ".replaced"
 
 
 def write_atomically(path: Path, text: str) -> None:
     with appearing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 @contextlib.contextmanager
 def appearing(path: Path) -> Iterator[Path]:
     """Yields a place to write a file or a folder, which takes the name `path` once it is all on disk."""
-    draft = _unfinished(path)
+    draft, old = _hidden(path, UNFINISHED), _hidden(path, REPLACED)
     _delete(draft)
     try:
         yield draft
         for written in [*draft.rglob("*"), draft] if draft.is_dir() else [draft]:
             sync(written)
         if path.is_dir():
-            remove(path)
+            _delete(old)
+            path.rename(old)
         draft.replace(path)
         sync(path.parent)
+        _delete(old)
     finally:
         _delete(draft)
 
 
 def remove(folder: Path) -> None:
     """Rename first, so that a half-deleted folder is never taken for a whole one."""
-    doomed = _unfinished(folder.with_name(f"{folder.name}.old"))
+    doomed = _hidden(folder, UNFINISHED)
     _delete(doomed)
     folder.rename(doomed)
     _delete(doomed)
+
+
+def recover(folder: Path) -> None:
+    """Clear away what a crash left half done, and put back what it left without its replacement."""
+    for old in folder.glob(f".*{REPLACED}"):
+        path = old.with_name(old.name[1:].removesuffix(REPLACED))
+        if not path.exists():
+            old.rename(path)
+        _delete(old)
+    for draft in folder.glob(f".*{UNFINISHED}"):
+        _delete(draft)
 
 
 def sync(path: Path) -> None:
@@ -49,8 +63,8 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _unfinished(path: Path) -> Path:
-    return path.with_name(f".{path.name}{UNFINISHED}")
+def _hidden(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}{suffix}")
 
 
 def _delete(path: Path) -> None:

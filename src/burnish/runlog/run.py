@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
 
+CONFIG = "config.toml"
 STATE = "trainer_state.json"
 
 
@@ -43,7 +45,7 @@ class Run:
 
 
 def config_path(run: Run) -> Path:
-    return run.folder / "config.toml"
+    return run.folder / CONFIG
 
 
 def metrics_path(run: Run) -> Path:
@@ -67,7 +69,10 @@ def checkpoints(run: Run) -> dict[int, Path]:
 def require_unused(run: Run) -> None:
     folder = run.folder
     if config_path(run).exists() or (folder / STATE).exists() or checkpoints(run):
-        raise InputError(f"{folder} already holds a run, which is never overwritten. Choose another --out.")
+        raise InputError(
+            f"{folder} already holds a run, which is never overwritten. "
+            f"Choose another --out, or go on with: burnish resume {shlex.quote(str(folder))}"
+        )
     if folder.exists() and (
         not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir())
     ):
@@ -80,7 +85,11 @@ def require_unused(run: Run) -> None:
 def append_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     # A lone surrogate, which UTF-8 cannot hold, is written as its JSON escape.
     with path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+        file.writelines(as_lines(rows))
+
+
+def as_lines(rows: Iterable[dict[str, Any]]) -> Iterable[str]:
+    return (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
 
 
 def read_lines(path: Path) -> Iterable[dict[str, Any]]:

@@ -1,30 +1,95 @@
-"""Checkpoints: a model that loads with from_pretrained, beside all that the run needs to go on."""
+"""Checkpoints: a model that loads with from_pretrained, beside all that the run needs to go on.
 
+Everything in one is safetensors, JSON or TOML, so loading it runs no code.
+"""
+
+import itertools
 import json
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from burnish.config.recipe import FORMAT
-from burnish.runlog.files import remove
-from burnish.runlog.run import STATE, Run, checkpoints
+from burnish.runlog.files import recover, remove
+from burnish.runlog.manifest import find_damage, write_manifest
+from burnish.runlog.run import CONFIG, STATE, Run, checkpoints
 from burnish.runlog.state import TrainerState
+from burnish.training.models import RESUME
+from burnish.training.progress import Progress
 
-OPTIMIZER = "optimizer.safetensors"
+log = logging.getLogger("burnish")
+
 PROGRESS = "progress.json"
+# Writing one file cannot be interrupted, and needs all of it in main memory.
+SHARD_BYTES = 2**30
 
 
-def write_training_state(
-    folder: Path, state: TrainerState, optimizer: dict[str, Tensor], progress: dict[str, Any]
-) -> None:
-    save_file(optimizer, folder / OPTIMIZER)
-    (folder / STATE).write_text(state.to_json(), encoding="utf-8")
-    (folder / PROGRESS).write_text(json.dumps({"format": FORMAT, **progress}, default=str), encoding="utf-8")
+@dataclass
+class Checkpoint:
+    folder: Path
+    state: TrainerState
+    progress: Progress
+
+    @property
+    def config(self) -> Path:
+        """The settings as they were when it was taken."""
+        return self.folder / RESUME / CONFIG
+
+    def tensors(self, kind: str) -> Iterator[tuple[str, Tensor]]:
+        for path in sorted((self.folder / RESUME).glob(f"{kind}-*.safetensors")):
+            # A copy, since what is loaded maps a file that pruning will delete.
+            yield from ((name, tensor.clone()) for name, tensor in load_file(path).items())
+
+    def write(self, config: Path, **tensors: dict[str, Tensor]) -> None:
+        """Complete a folder that holds the models."""
+        for kind, named in tensors.items():
+            for number, shard in enumerate(_shards(named), 1):
+                save_file(shard, self.folder / RESUME / f"{kind}-{number:05}.safetensors")
+        shutil.copyfile(config, self.config)
+        (self.folder / RESUME / PROGRESS).write_text(self.progress.to_json(), encoding="utf-8")
+        (self.folder / STATE).write_text(self.state.to_json(), encoding="utf-8")
+        write_manifest(self.folder, FORMAT)
+
+
+def last_whole(run: Run) -> tuple[Checkpoint | None, list[Path]]:
+    """The latest checkpoint that is undamaged, and the damaged ones after it."""
+    recover(run.folder)
+    damaged: list[Path] = []
+    for folder in reversed(checkpoints(run).values()):
+        if damage := find_damage(folder):
+            log.warning("%s is damaged and is passed over: %s.", folder, damage)
+            damaged.append(folder)
+            continue
+        state = TrainerState(**json.loads((folder / STATE).read_bytes()))
+        return Checkpoint(
+            folder, state, Progress.from_json((folder / RESUME / PROGRESS).read_bytes())
+        ), damaged
+    return None, damaged
+
+
+def set_aside(folder: Path) -> None:
+    """Keep a damaged checkpoint, under a name that pruning does not count as a good one."""
+    names = (folder.with_name(f"damaged-{folder.name}{'+' * n}") for n in itertools.count())
+    folder.rename(next(name for name in names if not name.exists()))
 
 
 def prune(run: Run, keep: int, best_step: int | None) -> None:
     for step, path in list(checkpoints(run).items())[:-keep]:
         if step != best_step:
             remove(path)
+
+
+def _shards(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    shard, size = {}, 0
+    for name, tensor in tensors.items():
+        shard[name], size = tensor.contiguous(), size + tensor.nbytes
+        if size >= SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+    if shard:
+        yield shard

@@ -2,29 +2,17 @@
 
 import logging
 import time
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from burnish.display.text import figure
-from burnish.runlog.estimate import RowScore, estimate
+from burnish.runlog.estimate import estimate
 from burnish.runlog.metrics import Metrics, eval_key
-from burnish.training.job import Job
+from burnish.training.job import Job, split_name
+from burnish.training.progress import Result
 
 log = logging.getLogger("burnish")
-
-
-@dataclass
-class Result:
-    """One evaluation of one set."""
-
-    scores: list[RowScore]
-    example: dict[str, Any] = field(default_factory=dict)
-
-
-def split_name(name: str) -> str:
-    return f"eval_{name}" if name else "eval"
 
 
 @torch.no_grad()

@@ -2,71 +2,23 @@
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from burnish.config.options import flag, suggestion
 from burnish.config.settings import Settings
-from burnish.data import Renderer, Row, Table, open_table, split_holdout
+from burnish.data import Renderer, Table, open_table, overlap, split_holdout
 from burnish.errors import InputError
-from burnish.groups import Group
 from burnish.model.device import pick_device, pick_dtype
 from burnish.model.hub import context_of, load_adapter_config, load_tokenizer
 from burnish.runlog.metrics import eval_key
-from burnish.training.method import Method, UnusableRow
+from burnish.training.encoder import Encoder
+from burnish.training.method import Method
 
 log = logging.getLogger("burnish")
 
-ROWS_CHECKED = 500
-ROWS_NAMED = 5
 LORA_LR_FACTOR = 10
-
-
-class Encoder:
-    """Turns rows into groups. A row that cannot be used is skipped, and the first few are named."""
-
-    def __init__(self, method: Method[Any]) -> None:
-        self._method = method
-        self._named: set[str] = set()
-
-    def encode(self, rows: Iterable[Row], split: str, first_serial: int = 0) -> list[Group]:
-        groups = []
-        for serial, row in enumerate(rows, first_serial):
-            try:
-                group = self._method.encode(row)
-            except UnusableRow as reason:
-                self._method.metrics.sum("skipped_rows", 1)
-                self._name(f"{row.where} is skipped: it {reason}.")
-                continue
-            group.row, group.serial, group.split = row, serial, split
-            groups.append(group)
-        return groups
-
-    def check(self, table: Table) -> str | None:
-        """Encode rows from all over the table, and refuse it if none can be used. Returns what it found."""
-        groups, unusable = [], []
-        rows = [table[index] for index in range(0, len(table), math.ceil(len(table) / ROWS_CHECKED))]
-        for row in rows:
-            try:
-                groups.append(self._method.encode(row))
-            except UnusableRow as reason:
-                unusable.append((row.where, reason))
-        if not groups:
-            where, why = unusable[0]
-            raise InputError(f"None of the {len(rows)} rows checked can be used. For one, {where} {why}.")
-        for where, why in unusable:
-            self._name(f"{where} is skipped: it {why}.")
-        findings = self._method.survey(groups, Counter(why.kind for _, why in unusable))
-        checked = f"{len(rows)} rows" if len(rows) == len(table) else f"a sample of {len(rows)} rows"
-        return f"Of {checked} in {table.name}: {'; '.join(findings)}." if findings else None
-
-    def _name(self, message: str) -> None:
-        if message not in self._named and len(self._named) < ROWS_NAMED:
-            self._named.add(message)
-            last = len(self._named) == ROWS_NAMED
-            log.warning("%s%s", message, " Any more are only counted, as skipped_rows." if last else "")
 
 
 @dataclass
@@ -86,6 +38,18 @@ class Job:
     def steps(self) -> int:
         assert self.settings.steps
         return self.settings.steps
+
+    @property
+    def splits(self) -> dict[str, Table]:
+        return {"train": self.train} | {split_name(name): table for name, table in self.held_out.items()}
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {split: table.fingerprint for split, table in self.splits.items()}
+
+
+def split_name(name: str) -> str:
+    return f"eval_{name}" if name else "eval"
 
 
 def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
@@ -117,9 +81,16 @@ def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
     method.settings = settings.model_copy(update={"best": best, **_settle(settings, method, len(train))})
 
     encoder = Encoder(method)
-    survey, *_ = (encoder.check(table) for table in (train, *held_out.values()))
-    if survey:
-        log.info("%s", survey)
+    for table in (train, *held_out.values()):
+        if survey := encoder.check(table):
+            log.info("%s", survey)
+    for name in settings.eval:
+        if seen := overlap(train, held_out[name]):
+            log.warning(
+                "%d of the %d prompts in %s also stand in the training data, so its scores may flatter the "
+                "model. The first is %s.",
+                *(len(seen), len(held_out[name]), held_out[name].name, seen[0].where),
+            )
     return Job(method.settings, method, encoder, sources, train, held_out, higher_is_better)
 
 

@@ -1,62 +1,102 @@
-"""The training loop."""
+"""The training loop. A checkpoint is only ever taken between two steps, where the run's state is whole."""
 
+import copy
 import logging
 import math
+import shlex
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from burnish.data import Order, prompt_text
 from burnish.display.live import Display
-from burnish.display.summary import Outcome, Summary
+from burnish.display.summary import Summary
+from burnish.errors import BurnishError, Diverged
 from burnish.groups import Group
 from burnish.runlog.files import appearing
 from burnish.runlog.metrics import Metrics
-from burnish.runlog.run import Run, checkpoint_path, metrics_path
-from burnish.training.checkpoints import prune, write_training_state
-from burnish.training.evaluation import Result, evaluate, split_name
-from burnish.training.job import Job
+from burnish.runlog.run import Run, checkpoint_path, config_path
+from burnish.training.checkpoints import Checkpoint, prune
+from burnish.training.evaluation import evaluate
+from burnish.training.interruptions import Interrupted, Interruptions
+from burnish.training.job import Job, split_name
 from burnish.training.models import RESUME, Models
 from burnish.training.optimizer import Optimizer, lr_factor
+from burnish.training.progress import Progress
 from burnish.training.record import Record
+from burnish.training.verdict import summarise
 
 log = logging.getLogger("burnish")
 
+MAX_NON_FINITE_STREAK = 5
+
 
 class Trainer:
-    def __init__(self, job: Job, models: Models, display: Display) -> None:
+    def __init__(self, job: Job, models: Models, display: Display, start: Checkpoint | None = None) -> None:
         self.job, self.method, self.settings = job, job.method, job.settings
         self.models = models
         self.display = display
         self.run = Run(job.settings.out)
-        self.state = job.method.state
-        self.record = Record(self.run, self.state)
-        self.order = Order(len(job.train), job.settings.seed)
         self.optimizer = Optimizer(models.parameters(), job.settings)
-        self.before: dict[str, Result] = {}
-        self.latest: dict[str, Result] = {}
-        self.steps_with_gradient = 0
+        self.progress = start.progress if start else Progress()
+        self.progress.fingerprints = job.fingerprints
+        if start:
+            self.method.state, self.method.metrics = start.state, Metrics(start.progress.unlogged_metrics)
+            self.method.memory.update(start.tensors("method"))
+            self.optimizer.load(start.tensors("optimizer"))
+        self.state = self.method.state
+        self.record = Record(self.run, self.state)
+        self.order = Order(len(job.train), job.settings.seed, self.progress.rows_drawn)
+        self._interruptions = Interruptions()
+        self._whole_memory: dict[str, Tensor] | None = None
+        """The method's memory as it was between steps. None while there is no such state to go back to."""
+        self._non_finite_streak = 0
+        self._saved_step = self.state.global_step
+        self._saved_at = self._counted_until = time.monotonic()
 
     def train(self) -> Summary:
-        settings, state, started = self.settings, self.state, time.monotonic()
-        assert settings.eval_every
         self._plan()
-        self._evaluate()
-        self.before = dict(self.latest)
+        self.record.begin(self.job, self.progress.samples_bytes)
+        with self._interruptions:
+            try:
+                self._loop()
+            except BurnishError as error:
+                raise type(error)(f"{error} {self._rescue(isinstance(error, Diverged))}") from error.__cause__
+            except (Interrupted, Exception):
+                log.info("%s", self._rescue(diverged=False))
+                raise
+        return summarise(self.job, self.run, self.progress)
+
+    def _loop(self) -> None:
+        settings, state, progress = self.settings, self.state, self.progress
+        assert settings.eval_every
         self.display.begin(state.global_step, state.max_steps)
-        while state.global_step < state.max_steps:
-            self._step()
-            last = state.global_step == state.max_steps
-            if last or state.global_step % settings.log_every == 0:
+        while True:
+            step, last = state.global_step, state.global_step == state.max_steps
+            if self.method.metrics.tallies and (last or step % settings.log_every == 0):
                 self._log()
-            is_best = (last or state.global_step % settings.eval_every == 0) and self._evaluate()
-            if last or is_best or state.global_step % settings.save_every == 0:
+            overdue = time.monotonic() - self._saved_at > settings.save_minutes * 60
+            due = step > self._saved_step and (last or overdue or step % settings.save_every == 0)
+            if progress.evaluated_step != step and (last or step % settings.eval_every == 0):
+                due |= self._evaluate() or last
+            if due:
                 self._checkpoint()
-        with appearing(self.run.final) as folder:
+                # Weights that give no finite gradient may be past saving, and must not push out good ones.
+                if not self._non_finite_streak:
+                    prune(self.run, settings.keep, state.best_global_step)
+            if self._non_finite_streak >= MAX_NON_FINITE_STREAK:
+                self._mark_whole()
+                raise BurnishError(
+                    f"{self._non_finite_streak} updates in a row had a loss or gradient that was not finite. "
+                    "None reached the weights. Look at the rewards and data of those steps, or lower --lr."
+                )
+            if last:
+                break
+            self._step()
+        with self.record.writing(), appearing(self.run.final) as folder:
             self._save_model(folder)
-        return self._summary(time.monotonic() - started)
 
     def _plan(self) -> None:
         settings, state = self.settings, self.state
@@ -66,10 +106,13 @@ class Trainer:
         )
         state.logging_steps, state.save_steps = settings.log_every, settings.save_every
         state.eval_steps = settings.eval_every or 0
-        self.record.write_state()
+        if state.best_global_step:
+            state.best_model_checkpoint = str(checkpoint_path(self.run, state.best_global_step))
 
     def _step(self) -> None:
         method, state, drawn = self.method, self.state, list[Group]()
+        self._mark_whole()
+        self._interruptions.allow()
         method.timer.lap()
 
         def draw() -> list[Group]:
@@ -82,12 +125,11 @@ class Trainer:
         with torch.no_grad():
             groups = method.gather(draw)
         norms = [self._update(update) for update in method.updates(groups)]
-        self.steps_with_gradient += any(norms)
+        self._commit()
+        self.progress.steps_with_gradient += any(norms)
         state.global_step += 1
         state.epoch = self.order.epoch
-        state.num_input_tokens_seen += sum(
-            len(g.prompt) + len(each.ids) for g in drawn for each in g.completions
-        )
+        state.num_input_tokens_seen += sum(len(g.prompt) + len(c.ids) for g in drawn for c in g.completions)
         samples = list(method.samples(drawn))
         self.record.keep_samples("train", samples)
 
@@ -113,19 +155,20 @@ class Trainer:
                 part = method.loss(batch).sum() / count
                 part.backward()
                 loss += part.item()
+        self._commit()
         with method.timer.phase("optimizer"):
             norm = self.optimizer.gradient_norm()
             finite = math.isfinite(loss) and math.isfinite(norm)
             if finite:
                 self.optimizer.step(self._lr_factor(self.state.global_step), norm)
-            else:
-                log.warning(
-                    "Step %d: the loss or gradient is not finite, so the update is skipped.",
-                    self.state.global_step + 1,
-                )
             self.optimizer.clear_gradients()
         method.metrics.mean("loss", loss)
         method.metrics.mean("grad_norm", norm)
+        self._non_finite_streak = 0 if finite else self._non_finite_streak + 1
+        if not finite:
+            method.metrics.sum("skipped_updates", 1)
+            step = self.state.global_step + 1
+            log.warning("Step %d: the loss or gradient is not finite, so the update is skipped.", step)
         return norm if finite else 0.0
 
     def _lr_factor(self, steps_done: int) -> float:
@@ -142,10 +185,17 @@ class Trainer:
 
     def _evaluate(self) -> bool:
         """Returns whether these are the best trained weights so far."""
-        state, is_best = self.state, False
-        for name in self.job.held_out:
-            self.display.busy("evaluating")
-            self.latest[name], figures, samples = evaluate(self.job, name)
+        state, progress, is_best = self.state, self.progress, False
+        self._mark_whole()
+        self._interruptions.allow()
+        self.display.busy("evaluating")
+        evaluations = {name: evaluate(self.job, name) for name in self.job.held_out}
+        self._commit()
+        progress.evaluated_step = state.global_step
+        for name, (result, figures, samples) in evaluations.items():
+            progress.latest[name] = result
+            if not state.global_step:
+                progress.before[name] = result
             self.record.log(figures)
             self.record.keep_samples(split_name(name), samples)
             value = figures.get(self.settings.best or "", math.nan)
@@ -156,50 +206,48 @@ class Trainer:
                 state.best_model_checkpoint = str(checkpoint_path(self.run, state.global_step))
         return is_best
 
+    def _mark_whole(self) -> None:
+        """Remember this point, so that what follows can be abandoned until `_commit`."""
+        progress, now = self.progress, time.monotonic()
+        progress.rows_drawn = self.order.position
+        progress.unlogged_metrics = copy.deepcopy(self.method.metrics.tallies)
+        progress.seconds, self._counted_until = progress.seconds + now - self._counted_until, now
+        self._whole_memory = {name: tensor.clone() for name, tensor in self.method.memory.items()}
+
+    def _commit(self) -> None:
+        self._interruptions.hold()
+        self._whole_memory = None
+
     def _checkpoint(self) -> None:
+        self._mark_whole()
+        self._save_last_whole_state()
+
+    def _save_last_whole_state(self) -> None:
+        memory = self._whole_memory or {}
+        self._commit()
         self.display.busy("saving")
-        progress = {
-            "rows_drawn": self.order.position,
-            "steps_with_gradient": self.steps_with_gradient,
-            "unlogged_metrics": self.method.metrics.tallies,
-            "before": {name: asdict(result) for name, result in self.before.items()},
-        }
-        with appearing(checkpoint_path(self.run, self.state.global_step)) as folder:
+        with self.record.writing(), appearing(checkpoint_path(self.run, self.state.global_step)) as folder:
+            self.progress.samples_bytes = self.record.sync_samples()
             self._save_model(folder)
             (folder / RESUME).mkdir()
             self.models.save_others(folder)
-            write_training_state(folder, self.state, self.optimizer.state(), progress)
+            checkpoint = Checkpoint(folder, self.state, self.progress)
+            checkpoint.write(config_path(self.run), optimizer=self.optimizer.state(), method=memory)
+        self._saved_step, self._saved_at = self.state.global_step, time.monotonic()
         self.record.write_state()
-        prune(self.run, self.settings.keep, self.state.best_global_step)
 
     def _save_model(self, folder: Path) -> None:
         self.models.save(folder)
         self.method.renderer.tokenizer.save_pretrained(folder)
 
-    def _summary(self, seconds: float) -> Summary:
-        steps, (goal, higher) = self.state.global_step, next(iter(self.method.goals.items()))
-        outcomes = [
-            Outcome(
-                f"Held-out {goal}{f' on {name}' if name else ''}",
-                higher,
-                result.scores,
-                self.latest[name].scores,
-            )
-            for name, result in self.before.items()
-        ]
-        example = {}
-        if (name := next(iter(self.before), None)) is not None and self.before[name].example:
-            before, after = self.before[name].example, self.latest[name].example
-            example = {
-                "prompt": prompt_text(before["prompt"]),
-                "before": before["completion"],
-                "after": after["completion"],
-            }
-        remarks = []
-        if self.steps_with_gradient < steps / 2:
-            advice = self.method.no_gradient_advice
-            remarks.append(f"Only {self.steps_with_gradient} of {steps} steps had a gradient. {advice}")
-        paths = {"model": self.run.final}
-        if self.state.best_global_step not in (None, steps):
-            paths["best"] = Path(str(self.state.best_model_checkpoint))
-        return Summary(steps, seconds, outcomes, example, remarks, paths | {"log": metrics_path(self.run)})
+    def _rescue(self, diverged: bool) -> str:
+        """Save what can be saved of a run that has to stop, pruning nothing. Returns how to go on."""
+        self._interruptions.hold()
+        try:
+            if self._whole_memory is not None and self.state.global_step > self._saved_step and not diverged:
+                self._save_last_whole_state()
+            self.record.write_state()
+        except BurnishError as error:
+            log.warning("%s", error)
+        saved = f"Step {self._saved_step} is saved." if self._saved_step else "No step is saved."
+        return f"{saved} To go on: burnish resume {shlex.quote(str(self.run.folder))}"

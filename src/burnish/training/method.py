@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -78,13 +78,17 @@ class Method(ABC, Generic[S]):
     def encode(self, row: Row) -> Group:
         """The row's token ids."""
 
-    def survey(self, groups: list[Group], skipped: Counter[str]) -> list[str]:
-        """What to say before training of the rows that were checked, given the kinds that were skipped."""
+    def survey(self, groups: Iterable[Group], skipped: Counter[str]) -> list[str]:
+        """What to say of the rows before training. `skipped` counts by kind as `groups` is read."""
         return []
 
     def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
         """A step's groups. Each call of `draw` encodes one more batch of rows."""
-        return self.collect(draw())
+        return self.collect(self.roll_out(draw()))
+
+    def roll_out(self, groups: list[Group]) -> list[Group]:
+        """Give the groups their completions, if `encode` has not."""
+        return groups
 
     def collect(self, groups: list[Group]) -> list[Group]:
         """Add what the loss needs, such as advantages. Returns the groups that count."""

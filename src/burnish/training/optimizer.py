@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -60,3 +61,9 @@ class Optimizer:
             for name, parameter in self._parameters.items()
             for key, value in self._adamw.state.get(parameter, {}).items()
         }
+
+    def load(self, state: Iterable[tuple[str, Tensor]]) -> None:
+        for path, value in state:
+            name, _, key = path.rpartition("/")
+            parameter = self._parameters[name]
+            self._adamw.state[parameter][key] = value.to(parameter.device)

@@ -1,0 +1,29 @@
+"""`burnish resume`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+
+def resume(
+    run: Path,
+    /,
+    *,
+    steps: Annotated[int | None, Parameter(metavar="N")] = None,
+    allow_changed_data: Annotated[bool, Parameter(negative="", show_default=False)] = False,
+) -> None:
+    """Go on from a run's last whole checkpoint.
+
+    Parameters
+    ----------
+    run
+        The run's folder.
+    steps
+        A new length for the run, which also extends a finished one.
+    allow_changed_data
+        Go on although a data file's rows are no longer the same.
+    """
+    from burnish import api
+
+    api.resume(run, steps=steps, allow_changed_data=allow_changed_data)

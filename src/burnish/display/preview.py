@@ -1,0 +1,32 @@
+"""What a dry run shows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from burnish.display.text import figure, inert, one_line
+
+SAMPLE_WIDTH = 200
+
+
+@dataclass(frozen=True)
+class Preview:
+    prompt: str
+    prompt_tokens: int
+    samples: list[dict[str, Any]]
+    problem: str | None
+
+
+def print_preview(preview: Preview) -> None:
+    lines = [Text(f"\nThe first prompt, as the model sees it ({preview.prompt_tokens} tokens):", "bold")]
+    lines += [Text(inert(preview.prompt)), Text("\nCompletions:", "bold")]
+    for sample in preview.samples:
+        notes = [f"row {sample['row'] + 1}", sample.get("side"), "cut off" * sample["truncated"]]
+        if "reward" in sample:
+            notes.append("unscored" if sample["reward"] is None else f"reward {figure(sample['reward'])}")
+        label = f"[{', '.join(filter(None, notes))}] "
+        lines.append(Text.assemble((label, "cyan"), one_line(sample["completion"], SAMPLE_WIDTH)))
+    lines.append(Text("\nNothing was trained or written."))
+    Console(highlight=False).print(Text("\n").join(lines), soft_wrap=True)

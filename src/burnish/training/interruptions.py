@@ -1,0 +1,59 @@
+"""Ctrl-C and SIGTERM: they stop work that can be abandoned at once, and wait for work that cannot."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from typing import Any, Self
+
+# Launchers pass on the signal that the terminal has also sent, and that is no second Ctrl-C.
+ECHO_SECONDS = 0.15
+
+
+class Interrupted(KeyboardInterrupt):
+    """The first signal. The run is saved before it goes any further."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.number = number
+
+
+class Interruptions:
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._received_at = 0.0
+        self._allowed = False
+        self._outer: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._outer = {
+                each: signal.signal(each, self._handle) for each in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._outer.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def allow(self) -> None:
+        """From here on a signal raises `Interrupted`, as does one that has been waiting."""
+        self._allowed = True
+        if self._received is not None:
+            self._allowed = False
+            raise Interrupted(self._received)
+
+    def hold(self) -> None:
+        self._allowed = False
+
+    def _handle(self, number: int, _: object) -> None:
+        if self._received is None:
+            self._received, self._received_at = number, time.monotonic()
+            # Not through sys.stderr, whose lock the interrupted code may hold.
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nStopping and saving. Ctrl-C again leaves at once.\n")
+            if self._allowed:
+                self.allow()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS:
+            raise KeyboardInterrupt

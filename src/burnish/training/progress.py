@@ -1,0 +1,40 @@
+"""How far a run has come, beyond what trainer_state.json has room for."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from burnish.runlog.estimate import RowScore
+
+
+@dataclass
+class Result:
+    """One evaluation of one set."""
+
+    scores: list[RowScore]
+    example: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Progress:
+    rows_drawn: int = 0
+    seconds: float = 0.0
+    steps_with_gradient: int = 0
+    evaluated_step: int | None = None
+    before: dict[str, Result] = field(default_factory=dict)
+    latest: dict[str, Result] = field(default_factory=dict)
+    unlogged_metrics: dict[str, list[Any]] = field(default_factory=dict)
+    samples_bytes: int = 0
+    """The length of samples.jsonl at this point."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of the data, by split."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: bytes) -> Self:
+        values = json.loads(text)
+        for key in ("before", "latest"):
+            values[key] = {name: Result(**result) for name, result in values[key].items()}
+        return cls(**values)

@@ -1,0 +1,207 @@
+import errno
+import itertools
+import json
+import math
+import os
+import resource
+import signal
+import time
+from unittest.mock import patch
+
+import pytest
+import torch
+from jobs import HELD_OUT, PROMPTS, grpo, letters, write_rows
+from resuming import PAIRS, outcome
+from safetensors.torch import load_file
+from tiny import save_tiny_model
+
+import burnish
+from burnish.cli import main
+from burnish.methods.grpo import GRPOMethod
+from burnish.training import record
+from burnish.training.models import Models
+
+
+def poisoned(steps, only_gradient=False):
+    real = GRPOMethod.loss
+
+    def loss(method, batch):
+        value = real(method, batch)
+        if method.state.global_step + 1 not in steps:
+            return value
+        return value + (value - value.detach()).sqrt() if only_gradient else value * math.nan
+
+    return patch.object(GRPOMethod, "loss", loss)
+
+
+def weights(folder):
+    return torch.cat([each.flatten() for each in load_file(folder / "model.safetensors").values()])
+
+
+@pytest.mark.parametrize("only_gradient", [False, True])
+def test_a_non_finite_update_is_skipped_and_reported(only_gradient, tiny_model, tmp_path, capsys):
+    with poisoned({2}, only_gradient):
+        run = grpo(tiny_model, tmp_path, steps=3, save_every=1, keep=3)
+    first, second, third = (weights(tmp_path / f"checkpoint-{step}") for step in (1, 2, 3))
+    assert torch.equal(first, second) and not torch.equal(second, third) and third.isfinite().all()
+    printed = capsys.readouterr()
+    assert (
+        "Step 2: the loss or gradient is not finite" in printed.err
+        and "1 updates were skipped" in printed.out
+    )
+    assert [row.get("skipped_updates", 0) for row in run.history] == [0, 1, 0]
+
+
+def test_a_streak_of_them_halts_with_the_last_good_weights_kept(tiny_model, tmp_path):
+    with poisoned(range(3, 99)), pytest.raises(burnish.BurnishError, match="5 updates in a row") as caught:
+        grpo(tiny_model, tmp_path, steps=20, save_every=1, keep=1)
+    assert caught.value.exit_status == 1 and "burnish resume" in str(caught.value)
+    assert torch.equal(weights(tmp_path / "checkpoint-2"), weights(tmp_path / "checkpoint-7"))
+
+
+def test_weights_that_have_blown_up_are_not_saved(tiny_model, tmp_path):
+    with pytest.raises(burnish.BurnishError, match="not finite"):
+        grpo(tiny_model, tmp_path, steps=20, lr=1e37, weight_decay=10)
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_rewards_that_keep_failing_halt_the_run_saved(tiny_model, tmp_path):
+    def flaky(completion, trainer_state):
+        if trainer_state.global_step >= 2:
+            raise ConnectionError("the judge is away")
+        return letters(completion)
+
+    with pytest.raises(burnish.BurnishError, match=r"3 batches in a row.*judge is away.*Step 4 is saved"):
+        grpo(tiny_model, tmp_path, steps=9, reward=flaky)
+    run = burnish.resume(tmp_path, reward=letters)
+    assert [row["reward_failures"] for row in run.history] == [0, 0, 12, 12, 0, 0, 0, 0, 0]
+
+
+def test_a_crash_inside_a_step_saves_the_one_before(tiny_model, tmp_path):
+    real = GRPOMethod.loss
+
+    def loss(method, batch):
+        return real(method, batch) if method.state.global_step < 2 else 1 / 0
+
+    with patch.object(GRPOMethod, "loss", loss), pytest.raises(ZeroDivisionError):
+        grpo(tiny_model, tmp_path / "run", steps=4)
+    assert (tmp_path / "run" / "checkpoint-2").is_dir()
+    assert outcome(burnish.resume(tmp_path / "run")) == outcome(grpo(tiny_model, tmp_path / "whole", steps=4))
+
+
+def test_a_disk_that_fills_in_a_save_costs_only_the_steps_since_the_last(tiny_model, tmp_path):
+    expected, limits = (
+        outcome(grpo(tiny_model, tmp_path / "whole", steps=4)),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    real, saves = Models.save, itertools.count()
+
+    def save(models, folder):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000 if next(saves) else limits[0], limits[1]))
+        try:
+            real(models, folder)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    with (
+        patch.object(Models, "save", save),
+        pytest.raises(burnish.BurnishError, match=r"Make room.*Step 2 is"),
+    ):
+        grpo(tiny_model, tmp_path / "run", steps=4, save_every=2, keep=1)
+    assert [path.name for path in (tmp_path / "run").glob("*checkpoint*")] == ["checkpoint-2"]
+    assert outcome(burnish.resume(tmp_path / "run")) == expected
+
+
+def test_a_disk_that_fills_in_the_middle_of_a_line(tiny_model, tmp_path):
+    real = record.append_lines
+
+    def append(path, rows):
+        rows = list(rows)
+        if rows[0]["step"] < 3:
+            return real(path, rows)
+        with path.open("a") as file:
+            file.write('{"step": 3, "spl')
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with (
+        patch.object(record, "append_lines", append),
+        pytest.raises(burnish.BurnishError, match="No space left"),
+    ):
+        grpo(tiny_model, tmp_path / "run", steps=4, save_every=2)
+    assert outcome(burnish.resume(tmp_path / "run")) == outcome(grpo(tiny_model, tmp_path / "whole", steps=4))
+
+
+def test_a_second_ctrl_c_leaves_without_saving(tiny_model, tmp_path):
+    def interrupting(completion, trainer_state):
+        if trainer_state.global_step == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+        return letters(completion)
+
+    def slow_save(*_):
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGINT)
+        pytest.fail("the save went on")
+
+    handler = signal.getsignal(signal.SIGINT)
+    with patch.object(Models, "save", slow_save), pytest.raises(KeyboardInterrupt):
+        grpo(tiny_model, tmp_path, reward=interrupting)
+    assert not list(tmp_path.glob("*checkpoint*")) and signal.getsignal(signal.SIGINT) is handler
+
+
+def test_checkpoints_are_taken_by_time_too(tiny_model, tmp_path):
+    grpo(tiny_model, tmp_path, steps=3, save_minutes=1e-9, keep=9)
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 3
+
+
+def test_a_folder_that_a_live_run_uses_is_refused(tiny_model, tmp_path, capsys):
+    statuses = []
+
+    def meddling(completions):
+        statuses.append(main(["resume", str(tmp_path)]))
+        return [0.0] * len(completions)
+
+    grpo(tiny_model, tmp_path, steps=1)
+    # The config keeps its importable reward, so that only the lock stands in the second run's way.
+    with patch.object(record.Record, "_write_config"):
+        burnish.resume(tmp_path, steps=2, reward=meddling)
+    assert statuses == [2] and "in use by a live run" in capsys.readouterr().err
+
+
+def test_remote_code_runs_only_when_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model = save_tiny_model(tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config |= {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    with pytest.raises(burnish.InputError, match="--trust-remote-code"):
+        grpo(model, tmp_path / "run")
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(burnish.InputError):
+        grpo(model, tmp_path / "run", trust_remote_code=True)
+    assert (tmp_path / "ran").exists()
+
+
+def test_held_out_prompts_that_are_trained_on_are_reported(tiny_model, tmp_path, capsys):
+    grpo(tiny_model, tmp_path, steps=1, eval=[*HELD_OUT[:3], PROMPTS[5]])
+    assert "1 of the 4 prompts" in capsys.readouterr().err
+
+
+def test_a_dry_run_checks_every_row_and_writes_nothing(tiny_model, tmp_path, capsys):
+    rows = [{"prompt": "x" * 600 if n == 1001 else f"Say {n}.", "answer": "1"} for n in range(1100)]
+    flags = ["--model", tiny_model, "--data", write_rows(tmp_path / "rows.jsonl", rows), "--dry-run"]
+    flags += ["--out", str(tmp_path / "run"), "--max-new-tokens", "3", "--group-size", "2"]
+    assert main(["grpo", *flags, "--reward", "number"]) == 0
+    printed = capsys.readouterr()
+    assert "line 1002 is skipped" in printed.err and not (tmp_path / "run").exists()
+    assert "<|start|>user\nSay 0.<|end|>" in printed.out and printed.out.count("reward 0.000") == 4
+
+
+def test_a_dry_run_fails_if_the_reward_does(tiny_model, tmp_path):
+    with pytest.raises(burnish.BurnishError, match="Rewards failed on 8"):
+        grpo(tiny_model, tmp_path, dry_run=True, reward=lambda completion: "high")
+
+
+def test_a_dry_run_of_pairs_shows_both_sides(tiny_model, tmp_path, capsys):
+    burnish.train(burnish.DPO(model=tiny_model, data=PAIRS, out=tmp_path / "run", dry_run=True))
+    assert "[row 1, chosen, reward 0.000] yes" in capsys.readouterr().out
