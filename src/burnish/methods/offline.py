@@ -1,7 +1,7 @@
 """What the methods that train on a file's own answers share: encoding, held-out loss and samples."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 from burnish.config.offline import OfflineSettings
@@ -59,14 +59,13 @@ class OfflineMethod(Method[S]):
         ]
         return Group(kept[0].ids[:start], completions)
 
-    def survey(self, groups: list[Group], skipped: Counter[str]) -> list[str]:
+    def survey(self, groups: Iterable[Group], skipped: Counter[str]) -> list[str]:
         cut = sum(map(_is_cut, groups))
         return [f"{cut} are cut at {self.max_length} tokens"] if cut else []
 
-    def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
-        groups = draw()
+    def roll_out(self, groups: list[Group]) -> list[Group]:
         self.metrics.mean("frac_rows_truncated", [_is_cut(group) for group in groups])
-        return self.collect(groups)
+        return groups
 
     def evaluate(self, groups: list[Group]) -> list[RowScore]:
         def measure(batch: Batch) -> None:

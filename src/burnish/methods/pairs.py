@@ -1,7 +1,7 @@
 """What the methods that train on preferences share. A group is a chosen and a rejected completion."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
@@ -55,13 +55,20 @@ class PairMethod(OfflineMethod[S]):
             raise UnusableRow(f"has a side with {many if sequences else 'no assistant turn'}")
         return sequences[0]
 
-    def survey(self, groups: list[Group], skipped: Counter[str]) -> list[str]:
-        gaps = [len(group.completions[0].ids) - len(group.completions[1].ids) for group in groups]
-        longer = sum(_credit(gap) for gap in gaps) / len(gaps)
+    def survey(self, groups: Iterable[Group], skipped: Counter[str]) -> list[str]:
+        gaps = []
+
+        def measured(group: Group) -> Group:
+            chosen, rejected = group.completions
+            gaps.append(len(chosen.ids) - len(rejected.ids))
+            return group
+
+        cut = super().survey(map(measured, groups), skipped)
+        longer = sum(map(_credit, gaps)) / len(gaps)
         return [
             f"{skipped['equal']} have equal sides",
             f"{skipped['truncated']} are lost to truncation",
-            *super().survey(groups, skipped),
+            *cut,
             f"picking the {'longer' if longer >= 0.5 else 'shorter'} side "
             f"is right for {max(longer, 1 - longer):.0%}",
         ]
