@@ -1,6 +1,6 @@
 """From a user's file or rows to checked rows, their order and their token ids."""
 
-from burnish.data.holdout import split_holdout
+from burnish.data.holdout import overlap, split_holdout
 from burnish.data.loading import open_table
 from burnish.data.messages import prompt_text
 from burnish.data.order import Order
@@ -18,6 +18,7 @@ __all__ = [
     "Shape",
     "Table",
     "open_table",
+    "overlap",
     "prompt_text",
     "split_holdout",
 ]

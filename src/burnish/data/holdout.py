@@ -1,9 +1,7 @@
-"""Sets rows aside for evaluation."""
-
-import hashlib
-import json
+"""Keeps the rows for evaluation apart from those for training."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from burnish.data.table import Row, Table
 from burnish.errors import InputError
@@ -14,7 +12,7 @@ def split_holdout(table: Table, fraction: float, seed: int) -> tuple[Table, Tabl
     if not 0 < fraction < 1:
         raise InputError(f"--holdout must lie between 0 and 1, such as 0.1, not {fraction}.")
     # Sorting the prompts by a seeded hash shuffles them, whatever the order of the rows.
-    keys = np.fromiter((_prompt_hash(row, seed) for row in table), np.uint64, len(table))
+    keys = _mix(table.prompt_hashes ^ np.random.PCG64(seed % 2**64).random_raw(1))
     prompts, counts = np.unique(keys, return_counts=True)
     if len(prompts) < 2:
         raise InputError(
@@ -24,13 +22,17 @@ def split_holdout(table: Table, fraction: float, seed: int) -> tuple[Table, Tabl
     # The last prompt is no candidate for the cut, so that training always keeps it.
     cut = np.abs(np.cumsum(counts[:-1]) - fraction * len(table)).argmin()
     held_out = keys <= prompts[cut]
-    return table.select(np.flatnonzero(~held_out)), table.select(np.flatnonzero(held_out))
+    return table.select(np.flatnonzero(~held_out).tolist()), table.select(np.flatnonzero(held_out).tolist())
 
 
-def _prompt_hash(row: Row, seed: int) -> int:
-    # A shape with no prompt column keeps equal rows together.
-    prompt = row.columns.get("prompt") or row.columns
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    text = json.dumps([seed, prompt], sort_keys=True)
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+def overlap(train: Table, held_out: Table) -> list[Row]:
+    """The held-out rows whose prompt also stands in the training data."""
+    seen = np.isin(held_out.prompt_hashes, train.prompt_hashes)
+    return [held_out[position] for position in np.flatnonzero(seen).tolist()]
+
+
+def _mix(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser, which maps different keys to different, unrelated ones."""
+    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return keys ^ (keys >> np.uint64(31))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish.data.columns import match_columns, missing_column
+from burnish.data.identity import prompt_hash
 from burnish.data.messages import CellError, parse_message_list
 from burnish.data.shapes import Layout, Shape
 from burnish.data.sources import Source, Stream, open_stream
@@ -31,9 +32,9 @@ def open_table(
     checker = _RowChecker(stream, shape, wanted, renames)
     store = RowStore(stream.unit)
     for number, record in stream.records:
-        cells = checker.check(number, record)
+        cells, layout = checker.check(number, record)
         try:
-            store.append(number, cells)
+            store.append(number, cells, prompt_hash(cells, layout))
         except (ValueError, TypeError, RecursionError) as error:
             raise _unstorable(cells, error, stream.where(number)) from None
     checker.check_renames_agree()
@@ -64,7 +65,7 @@ class _RowChecker:
         self._stream, self._shape, self._wanted, self._renames = stream, shape, wanted, renames
         self._plans: dict[tuple[str, ...], _Plan] = {}
 
-    def check(self, number: int, record: dict[str, Any]) -> dict[str, Any]:
+    def check(self, number: int, record: dict[str, Any]) -> tuple[dict[str, Any], Layout]:
         keys = tuple(record)
         if (plan := self._plans.get(keys)) is None:
             plan = self._plans[keys] = self._make_plan(keys, self._stream.where(number))
@@ -76,7 +77,7 @@ class _RowChecker:
             except CellError as error:
                 where = self._stream.where(number)
                 raise InputError(f"{where}: column {plan.origins[column]!r} {error}") from None
-        return cells
+        return cells, plan.layout
 
     def check_renames_agree(self) -> None:
         """Refuse a column that is passed over in some rows and stands in for its replacement in others."""

@@ -13,6 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 _MEMORY_BYTES = 32 << 20
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -25,11 +28,12 @@ class Row:
 
 
 class RowStore:
-    """Rows by index. Past 32 MiB they move to a temporary file, leaving 16 bytes a row in memory."""
+    """Rows by index. Past 32 MiB they move to a temporary file, leaving 24 bytes a row in memory."""
 
     def __init__(self, unit: str) -> None:
         self.unit = unit
         self.numbers = array("q")
+        self.prompt_hashes = array("Q")
         self._offsets = array("q", [0])
         self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115 (lives as long as the store)
         self._lock = threading.Lock()
@@ -38,12 +42,13 @@ class RowStore:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def append(self, number: int, cells: Mapping[str, Any]) -> None:
+    def append(self, number: int, cells: Mapping[str, Any], prompt_hash: int) -> None:
         """Add a row, before any is read. Raises ValueError or TypeError for what JSON cannot hold."""
         # Sorted and without None, so that equal rows are equal bytes however they were written.
         record = _encode({name: cells[name] for name in sorted(cells) if cells[name] is not None})
         self._offsets.append(self._offsets[-1] + self._file.write(record.encode()))
         self.numbers.append(number)
+        self.prompt_hashes.append(prompt_hash)
 
     def read(self, index: int) -> bytes:
         start, end = self._offsets[index], self._offsets[index + 1]
@@ -81,17 +86,33 @@ class Table:
             digest.update(self._store.read(index))
         return digest.hexdigest()
 
+    @property
+    def prompt_hashes(self) -> NDArray[np.uint64]:
+        """One for each row, equal where the prompts are."""
+        return np.asarray(self._store.prompt_hashes, np.uint64)[np.asarray(self._indices, np.intp)]
+
     def select(self, indices: Iterable[int]) -> "Table":
         """A view of the rows at these positions."""
         chosen = array("q", (self._indices[position] for position in indices))
         return Table(self.name, self.columns, self._store, chosen)
 
-    def write_jsonl(self, path: str | os.PathLike[str]) -> None:
-        """Write the rows under the table's column names. The file appears whole or not at all."""
+    def write_jsonl(self, path: str | os.PathLike[str], renames: Mapping[str, str] = {}) -> None:
+        """Write, whole or not at all, a file that `open_table` with `renames` reads as this table."""
+        # Columns filled from one source keep their own names, which `open_table` falls back on.
+        sources = list(renames.values())
+        names = {column: source for column, source in renames.items() if sources.count(source) == 1}
+        unwritten = dict.fromkeys(self.columns)
         partial = Path(f"{os.fspath(path)}.partial")
         try:
             with partial.open("w", encoding="utf-8", newline="\n") as file:
-                file.writelines(f"{_encode(row.columns)}\n" for row in self)
+                for position, row in enumerate(self, 1):
+                    # A null would make a row seem to have another row's layout. Only a column that is
+                    # null throughout is written so, once, to keep it in the table.
+                    cells = {name: cell for name, cell in row.columns.items() if cell is not None}
+                    unwritten = {name: None for name in unwritten if name not in cells}
+                    if position == len(self):
+                        cells |= unwritten
+                    file.write(f"{_encode({names.get(name, name): cell for name, cell in cells.items()})}\n")
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

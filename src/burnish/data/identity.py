@@ -1,0 +1,45 @@
+"""Says when two rows have the same prompt, whatever their layout."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from burnish.data.messages import Message, Prompt
+
+_LAST_TURN = re.compile(r".*\n\nAssistant:", re.DOTALL)
+_WHOLE_SENTENCES = re.compile(r".*[\n.?!:=。？！]", re.DOTALL)
+
+
+def prompt_hash(cells: Mapping[str, Any], layout: Collection[str]) -> int:
+    """64 bits that stand for the row's prompt. Text counts as one user message, and padding is ignored."""
+    prompt = cells["prompt"] if "prompt" in layout else _implied_prompt(cells, layout)
+    if isinstance(prompt, str):
+        text = f"user\0{prompt.strip()}"
+    else:
+        text = "\0".join(f"{message['role']}\0{message['content'].strip()}" for message in prompt)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def _implied_prompt(cells: Mapping[str, Any], layout: Collection[str]) -> Prompt:
+    if "chosen" in layout and "rejected" in layout:
+        return _shared_opening(cells["chosen"], cells["rejected"])
+    if "messages" in layout:
+        return _before_last_reply(cells["messages"])
+    return "\0".join(str(cells[column]) for column in layout)
+
+
+def _shared_opening(chosen: Prompt, rejected: Prompt) -> Prompt:
+    if not isinstance(chosen, str):
+        return _before_last_reply(chosen)
+    if not isinstance(rejected, str):
+        return _before_last_reply(rejected)
+    # The replies may begin alike by chance, so the shared text is cut back to where a reply could start.
+    shared = os.path.commonprefix([chosen, rejected])
+    opening = _LAST_TURN.match(shared) or _WHOLE_SENTENCES.match(shared)
+    return opening[0] if opening else "\0".join(sorted([chosen, rejected]))
+
+
+def _before_last_reply(messages: list[Message]) -> list[Message]:
+    return messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
