@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from burnish.config.options import flag
-from burnish.config.recipe import versions
+from burnish.config.recipe import read_toml, versions
 from burnish.errors import InputError
 from burnish.runlog.run import Run, config_path
 from burnish.training.checkpoints import Checkpoint
