@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from burnish.api import resume, train
+    from burnish.callback import DoctorCallback
     from burnish.config.distill import Distill
     from burnish.config.grpo import GRPO
     from burnish.config.offline import DPO, SFT, RewardModel
@@ -24,6 +25,7 @@ __all__ = [
     "SFT",
     "BurnishError",
     "Distill",
+    "DoctorCallback",
     "InputError",
     "OfflineMethod",
     "OnlineMethod",
@@ -37,6 +39,7 @@ __all__ = [
 
 _HOMES = {
     "api": ("resume", "train"),
+    "callback": ("DoctorCallback",),
     "config.distill": ("Distill",),
     "config.grpo": ("GRPO",),
     "config.offline": ("DPO", "SFT", "RewardModel"),

@@ -20,6 +20,7 @@ COMMANDS = {
     "reward-model": ("train:reward-model", "Train a model to score chosen answers above rejected ones."),
     "run": ("run:run", "Train from a recipe file."),
     "resume": ("resume:resume", "Go on from a run's last whole checkpoint."),
+    "doctor": ("doctor:doctor", "Say what went wrong in a run, from the log of any trainer."),
     "report": ("report:report", "Write one HTML page about a run, or compare several."),
 }
 

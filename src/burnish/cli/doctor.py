@@ -1,0 +1,60 @@
+"""`burnish doctor`."""
+
+import io
+import json
+import os
+import shutil
+import sys
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from burnish.display.text import inert
+from burnish.doctor.diagnosis import diagnose
+from burnish.doctor.terminal import render
+from burnish.errors import InputError
+from burnish.runlog.parsing import EXPECTED
+
+FAILING = {"error": {"error"}, "warning": {"error", "warning"}, "never": set()}
+NARROWEST, WIDEST = 40, 100
+
+
+def doctor(
+    *paths: Annotated[str, Parameter(name="PATH")],
+    as_json: Annotated[bool, Parameter(name="--json", negative="", show_default=False)] = False,
+    fail_on: Annotated[Literal["error", "warning", "never"], Parameter(metavar="LEVEL")] = "error",
+) -> int:
+    """Say what went wrong in a run of burnish, TRL or another trainer built on transformers.
+
+    Parameters
+    ----------
+    paths
+        A trainer_state.json, a metrics.jsonl, a run's or a checkpoint's folder, or - for standard input.
+    as_json
+        Print one line of JSON for each path.
+    fail_on
+        Exit with status 1 on a finding at least this severe.
+    """
+    if not paths:
+        raise InputError(f"No log is named. {EXPECTED}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A metric's name may hold what the terminal cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    width = min(max(shutil.get_terminal_size((WIDEST, 0)).columns, NARROWEST), WIDEST)
+    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    status, gap = 0, ""
+    for path in paths:
+        try:
+            diagnosis = diagnose(path)
+        except InputError as error:
+            print(f"error: {inert(str(error))}", file=sys.stderr)
+            status = error.exit_status
+            continue
+        if as_json:
+            for note in diagnosis.log.notes:
+                print(inert(f"{path}: {note}"), file=sys.stderr)
+        print(
+            json.dumps(diagnosis.to_json()) if as_json else gap + render(diagnosis, width, colour), flush=True
+        )
+        status = max(status, any(finding.severity in FAILING[fail_on] for finding in diagnosis.findings))
+        gap = "\n\n"
+    return int(status)

@@ -1,0 +1,46 @@
+"""Applies the rules to a run while it trains."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from burnish.doctor.diagnosis import apply_rules
+from burnish.doctor.findings import Finding
+from burnish.doctor.signals import Signals
+from burnish.runlog.log import Log, Table
+from burnish.runlog.recognise import SIGNS, recognise
+
+FIRST_STEP = 10
+"""Before it, a model that is still learning to stop looks like one that never will."""
+MOST_ROWS_BETWEEN_LOOKS = 2000
+
+
+class Watch:
+    """Looks each time the log has grown by a tenth, at exactly that many rows.
+
+    What it says therefore depends on the rows alone, not on when it is called. A resumed run gives it the rows
+    so far and drops the answer, and is then told what an uninterrupted run would be.
+    """
+
+    def __init__(self, method: str | None = None, max_steps: int | None = None) -> None:
+        self._method, self._max_steps = method if method in SIGNS else None, max_steps or None
+        self._table, self._next_look = Table(), 1
+        self._warned: set[str] = set()
+        self.fatal: Finding | None = None
+        """Why the run is beyond doubt dead, if the last `update` looked and found it so."""
+
+    def update(self, history: Sequence[Mapping[str, Any]]) -> list[Finding]:
+        """Given the whole `log_history`, returns the warnings and errors that it has not returned before."""
+        news, self.fatal = [], None
+        while self._next_look <= len(history):
+            self._table.extend(history[len(self._table) : self._next_look])
+            self._next_look += min(max(self._next_look // 10, 1), MOST_ROWS_BETWEEN_LOOKS)
+            findings = [finding for finding in self._look() if finding.severity != "note"]
+            news += [finding for finding in findings if finding.id not in self._warned]
+            self._warned |= {finding.id for finding in findings}
+            self.fatal = next((finding for finding in findings if finding.fatal), None)
+        return news
+
+    def _look(self) -> list[Finding]:
+        series, _ = self._table.series()
+        log = Log(series, self._method or recognise(series), max_steps=self._max_steps)
+        return apply_rules(Signals(log))[0] if log.last_step >= FIRST_STEP else []

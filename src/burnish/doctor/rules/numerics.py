@@ -1,0 +1,173 @@
+"""Values that are not finite, and gradients and losses that jump or vanish."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from burnish.doctor.findings import Finding
+from burnish.doctor.noise import CLEAR, compare, end, last_streak, median, noise_of, start_to_end
+from burnish.doctor.rules.wording import amount, found, is_long, steps_in, steps_of
+from burnish.doctor.signals import Signals, Unchecked, between, need
+from burnish.runlog.log import Series
+
+# One sample has no spread, and a reward function that did not apply has no mean.
+UNDEFINED_BY_DESIGN = ("std", "_var", "/mean", "_stderr", "_per_second")
+RARE = 0.02
+SCALER_SETTLES_IN_STEPS = 20
+NEGLIGIBLE = 1e-3
+BY_CHANCE = 1e-6
+
+
+def non_finite(signals: Signals) -> Finding | None:
+    log = signals.log
+    bad = {key: each[~np.isfinite(each.values)] for key, each in log.series.items()}
+    bad = {key: rows for key, rows in bad.items() if rows and not key.endswith(UNDEFINED_BY_DESIGN)}
+    if signals.method == "kto":  # A batch may hold only one kind of example.
+        bad = {key: rows for key, rows in bad.items() if "/" not in key}
+    if not bad:
+        return None
+    keys = sorted(bad, key=lambda key: (key != "loss", key != "grad_norm", -len(bad[key])))
+    rows, whole = bad[keys[0]], log.series[keys[0]]
+    counts = ", ".join(f"{key} in {len(bad[key])} of {len(log.series[key])} rows" for key in keys[:3])
+    evidence = f"NaN or infinity: {counts}{f', and {len(keys) - 3} more metrics' * (len(keys) > 3)}."
+    if rows.key not in ("loss", "grad_norm"):
+        if signals.get("loss"):
+            evidence += " The training loss stayed finite, so the run did not diverge."
+        advice = (
+            "Likely a mean over no tokens (an empty or wholly cut-off answer), or an overflow in 16 bits. "
+            "Look for such rows in the data, and do not trust this metric."
+        )
+        rare = len(rows) <= RARE * len(whole)
+        return found("non_finite", "note" if rare else "warning", rows, evidence, advice, *keys[1:])
+    streak = last_streak(whole, ~np.isfinite(whole.values))
+    if len(streak) >= 3 and (rows.key == "loss" or streak.steps[-1] > SCALER_SETTLES_IN_STEPS):
+        evidence += f" It has not been finite since step {streak.steps[0]}."
+        advice = (
+            "Likely divergence, from too high a learning rate or fp16. "
+            "Go back to a checkpoint before it, lower the learning rate, and use bf16 or fp32."
+        )
+        return found("non_finite", "error", rows, evidence, advice, *keys[1:], fatal=is_long(streak))
+    late = int((rows.steps > SCALER_SETTLES_IN_STEPS).sum())
+    if keys == ["grad_norm"] and late <= max(RARE * len(whole), 1):
+        advice = "Likely steps that fp16 loss scaling skipped, which is harmless while it is rare."
+        return found("non_finite", "note", rows, evidence, advice)
+    advice = "Likely an overflow or bad rows. Look at the data of those steps, and use bf16 or fp32."
+    return found("non_finite", "warning", rows, evidence, advice, *keys[1:])
+
+
+def vanishing_gradient(signals: Signals) -> Finding | None:
+    norm = need(signals.gradient, "grad_norm", rows=5)
+    moving = norm[norm.values > 0]
+    start = median(moving[:3]) if moving else 0.0
+    is_flat = norm.values <= min(start, 1) * NEGLIGIBLE
+    last = norm[-max(len(end(norm)), 5) :]
+    streak = last_streak(norm, norm.values == 0)
+    # Where few steps have a gradient, as with a sparse reward, long gaps come by chance.
+    share_moving = len(moving) / (len(norm) - len(streak) + 2)
+    stopped = not moving or (1 - share_moving) ** len(streak) < BY_CHANCE
+    fatal = stopped and is_long(streak)
+    if not fatal and (is_flat[-len(last) :].mean() < 0.8 or steps_in(last) < 10):
+        return None
+    if not moving and signals.goal and start_to_end(signals.goal.score).z > 2 * CLEAR:
+        raise Unchecked("grad_norm is logged as 0 although the model learned")
+    if stopped and len(streak) >= 5:
+        evidence = f"grad_norm is exactly 0 for the last {steps_in(streak)} steps, so they taught nothing."
+        advice = (
+            "Likely every sample is masked or equally rewarded, or no weight is trainable. "
+            "Check the rewards, the labels and which parameters are frozen."
+        )
+        return found("vanishing_gradient", "error", streak, evidence, advice, fatal=fatal)
+    rows = norm[int(np.argmax(np.cumsum((is_flat - 0.5)[::-1])[::-1])) :]
+    evidence = f"grad_norm fell from {amount(start)} to a median of {amount(median(last))}."
+    advice = "Likely the objective has nothing left to teach on this data. Stop earlier, or use harder data."
+    return found("vanishing_gradient", "warning", rows, evidence, advice)
+
+
+@dataclass(frozen=True)
+class Spike:
+    """The highest one, among `count` rows that stand out."""
+
+    rows: Series
+    peak: float
+    usual: float
+    count: int
+
+    def __str__(self) -> str:
+        others = self.count - len(self.rows)
+        return (
+            f"{self.rows.key} reached {amount(self.peak)} at {steps_of(self.rows)}, against "
+            f"{amount(self.usual)} just before.{f' Other rows that stand out: {others}.' * bool(others)}"
+        )
+
+
+def highest_spike(series: Series, factor: float) -> Spike | None:
+    """Rows `factor` times as high as those before them, and further out than that many rows reach by chance."""
+    series = series[series.values > 0]
+    if len(series) < 15:
+        return None
+    logs, block = np.log(series.values), min(max(len(series) // 10, 5), 50)
+    blocks = logs[: len(logs) // block * block].reshape(-1, block)
+    levels = np.median(blocks, 1)
+    spreads = 1.48 * np.median(np.abs(blocks - levels[:, None]), 1)
+    previous = np.maximum(np.arange(len(logs)) // block - 1, 0)
+    # Against the run as a whole too, since a ratio to a level near zero is only noise.
+    usual = np.maximum(levels[previous], np.median(logs))
+    usual[:block] = np.inf
+    spread = np.maximum(spreads[previous], 1.05 * np.median(np.abs(np.diff(logs))))
+    excess = logs - usual
+    stands_out = (excess > math.log(factor)) & (excess > spread * (math.sqrt(2 * math.log(len(logs))) + 2))
+    places = np.flatnonzero(stands_out & (series.values > series.values[:3].max() / 2))
+    if not len(places):
+        return None
+    top = places[np.argmax(excess[places])]
+    bursts = np.split(places, np.flatnonzero(np.diff(places) > 5) + 1)
+    burst = next(each for each in bursts if top in each)
+    return Spike(series[burst], float(series.values[top]), math.exp(usual[top]), len(places))
+
+
+def grad_spike(signals: Signals) -> Finding | None:
+    spike = highest_spike(need(signals.gradient, "grad_norm", rows=15), factor=10)
+    if not spike:
+        return None
+    advice = (
+        "Likely a bad batch, or a learning rate near its limit. "
+        "Look at the data of those steps, and keep gradient clipping on."
+    )
+    serious = spike.peak >= 100 * spike.usual or len(spike.rows) >= 3
+    return found("grad_spike", "warning" if serious else "note", spike.rows, str(spike), advice)
+
+
+def loss_spike(signals: Signals) -> Finding | None:
+    loss = need(signals.get("loss"), "loss", rows=8)
+    if diverged := _divergence(loss):
+        return diverged
+    spike = highest_spike(loss, factor=1.5)
+    if not spike:
+        return None
+    after = loss[loss.steps > spike.rows.steps[-1]]
+    recovered = bool(after) and median(end(after)) < 1.5 * spike.usual
+    evidence = f"{spike} {'It came back down.' if recovered else 'It has not come back down.'}"
+    advice = (
+        "Likely a stretch of bad data, or too high a learning rate. "
+        "Look at the data of those steps, and keep no checkpoint from just after them."
+    )
+    norms, there = signals.gradient, between(signals.gradient, spike.rows)
+    jolted = norms and there and there.values.max() > 10 * median(norms)
+    serious = len(spike.rows) >= 3 or (jolted and spike.peak >= 2 * spike.usual)
+    return found("loss_spike", "warning" if serious else "note", spike.rows, evidence, advice)
+
+
+def _divergence(loss: Series) -> Finding | None:
+    """A loss that ends well above where the untrained model had it."""
+    last, noise = end(loss), noise_of(loss.values)
+    first = loss[:1] if loss.values[0] < loss.values[1:].min() else loss[: max(len(loss) // 20, 3)]
+    change = compare(first, last, noise)
+    if not (change.before > 0 and median(last) > 1.5 * change.before and change.z > CLEAR):
+        return None
+    evidence = f"loss rose from {amount(change.before)} at the start to {amount(change.after)} at the end."
+    advice = "Likely too high a learning rate. Start again with a tenth of it, and with warm-up."
+    streak = last_streak(loss, loss.values > 2 * change.before)
+    rows = last_streak(loss, loss.values > change.before) or last
+    fatal = is_long(streak) and start_to_end(streak).z > -1
+    return found("loss_spike", "error", rows, evidence, advice, fatal=fatal)

@@ -1,0 +1,93 @@
+"""A diagnosis as lines for a terminal. Whatever came from the log is shown as text."""
+
+import textwrap
+
+from burnish.display.text import duration, inert
+from burnish.doctor.findings import Choice, Diagnosis, Finding
+from burnish.doctor.rules.wording import amount
+
+COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36", "bold": "1"}
+LABEL_WIDTH = 13
+MOST_LISTED = 6
+
+
+def render(diagnosis: Diagnosis, width: int = 100, colour: bool = False) -> str:
+    log = diagnosis.log
+    planned = f" of {log.max_steps}" if log.max_steps and log.max_steps > log.last_step else ""
+    title = f"{diagnosis.path}: {diagnosis.method}, {log.last_step}{planned} steps"
+    lines = [
+        _plain(title),
+        *(_wrap(note, width) for note in log.notes),
+        _paint(diagnosis.verdict, "bold", colour),
+    ]
+    for finding in diagnosis.findings:
+        lines += ["", render_finding(finding, width, colour)]
+    facts = [
+        _wrap(text, width, (label if not index else "").ljust(LABEL_WIDTH))
+        for label, texts in _facts(diagnosis).items()
+        for index, text in enumerate(texts)
+    ]
+    return "\n".join([*lines, *([""] if facts else []), *facts])
+
+
+def render_finding(finding: Finding, width: int = 100, colour: bool = False) -> str:
+    """A consequence is indented under its cause."""
+    indent = "    " if finding.caused_by else ""
+    cause = f", likely from {finding.caused_by}" if finding.caused_by else ""
+    head = _paint(f"{finding.severity}: {finding.id}", finding.severity, colour)
+    body = [_wrap(text, width, f"{indent}  ") for text in (finding.evidence, finding.advice)]
+    return "\n".join([f"{indent}{head} ({_steps(finding)}{cause})", *body])
+
+
+def as_sentences(finding: Finding) -> str:
+    return _plain(f"{finding.id} ({_steps(finding)}): {finding.evidence} {finding.advice}")
+
+
+def _steps(finding: Finding) -> str:
+    first, last = finding.first_step, finding.last_step
+    return f"step {first}" if first == last else f"steps {first}-{last}"
+
+
+def _facts(diagnosis: Diagnosis) -> dict[str, list[str]]:
+    reasons: dict[str, list[str]] = {}
+    for name, reason in diagnosis.unchecked.items():
+        reasons.setdefault(reason, []).append(name)
+    gaps = [f"{', '.join(names)} ({why.removeprefix('the log has ')})" for why, names in reasons.items()]
+    shares = ", ".join(f"{phase.name} {phase.share:.0%}" for phase in diagnosis.time if phase.share >= 0.005)
+    total = duration(sum(phase.seconds for phase in diagnosis.time))
+    return {
+        "Progress": [
+            f"{each.key} {amount(each.before)} -> {amount(each.after)} ({each.verdict})"
+            for each in diagnosis.progress
+        ],
+        "Time": [f"{total}: {shares}" if len(diagnosis.time) > 1 else total] if diagnosis.time else [],
+        "Keep": [_choice(diagnosis.checkpoint)] if diagnosis.checkpoint else [],
+        "Not checked": ["; ".join(gaps)] if gaps else [],
+    }
+
+
+def _choice(choice: Choice) -> str:
+    text = f"step {choice.step}, with the best {choice.key} ({amount(choice.value)})"
+    if not choice.ties:
+        return text
+    if len(choice.ties) > MOST_LISTED:
+        return f"{text}; {len(choice.ties)} others from step {choice.ties[0]} on are within noise of it"
+    return (
+        f"{text}; within noise of it: step{'s' * (len(choice.ties) > 1)} {', '.join(map(str, choice.ties))}"
+    )
+
+
+def _plain(text: str) -> str:
+    """A line break in a name could pass for a line of ours."""
+    return inert(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _wrap(text: str, width: int, label: str = "") -> str:
+    hanging = " " * len(label)
+    return textwrap.fill(
+        _plain(text), width, initial_indent=label, subsequent_indent=hanging, break_on_hyphens=False
+    )
+
+
+def _paint(text: str, style: str, colour: bool) -> str:
+    return f"\x1b[{COLOURS[style]}m{text}\x1b[0m" if colour else text
