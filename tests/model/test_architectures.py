@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from architectures import FAST, PADDED, assert_same_gradients, build, gradients, random_groups, stock_logps
+from tiny import VOCABULARY_SIZE
 
 from burnish.groups import Batch, Completion, Group
 from burnish.model import head, tree
@@ -81,3 +82,24 @@ def test_low_precision_keeps_log_softmax_and_weights_in_float32():
     assert {p.grad.dtype for p in model.module.parameters()} == {torch.float32}
     exact = LanguageModel(stock).logps(Batch(groups, CPU))
     assert 0 < (logps - exact).abs().max() < 0.3
+
+
+@pytest.mark.parametrize("kept", [0, 128 * VOCABULARY_SIZE])
+def test_logits_past_the_budget_are_computed_again(kept, monkeypatch):
+    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(head, "KEPT_LOGITS", kept)
+    assert_matches_stock(build("llama"), random_groups(longest=70))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "lfm2"])
+def test_a_pass_over_the_budget_keeps_less_for_the_same_gradient(model_type):
+    def kept_and_gradients(budget):
+        model, kept = LanguageModel(build(model_type), token_budget=budget), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+            logps = model.logps(Batch(random_groups(longest=40), CPU))
+        logps.sum().backward()
+        return sum(kept), gradients(model.module)
+
+    (whole, expected), (lean, actual) = kept_and_gradients(4096), kept_and_gradients(16)
+    assert lean < whole / 3
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

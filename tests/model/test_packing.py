@@ -29,6 +29,19 @@ def test_the_system_prompt_is_laid_out_once_a_batch_and_each_prompt_once_a_group
             Group([*system, 7, 8], [Completion([13, 14])]),
         ]
     )
-    assert tree.ids == [*system, 5, 6, 10, 6, 7, 8, 13]
-    assert tree.positions == [0, 1, 2, 3, 4, 5, 6, 5, 4, 5, 6]
-    assert places == [5, 6, 7, 9, 10]
+    assert tree.ids == [*system, 5, 6, 10, 7, 8, 13]
+    assert tree.positions == [0, 1, 2, 3, 4, 5, 6, 4, 5, 6]
+    assert places == [5, 6, 5, 8, 9]
+
+
+@given(groups)
+def test_each_place_sees_exactly_the_text_before_its_token(groups):
+    tree, places = lay_out(groups)
+    seen = [
+        [tree.ids[key] for key, visible in zip(sorted(block.keys), row, strict=True) if visible]
+        for block in tree.blocks
+        for row in block.visible(None).tolist()
+    ]
+    texts = [g.prompt + each.ids[:end] for g in groups for each in g.completions for end in each.scored]
+    assert [seen[place] for place in places] == texts
+    assert [tree.positions[place] + 1 for place in places] == list(map(len, texts))

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from burnish.groups import Batch, Completion, Group
 from burnish.model.attention import HOOK, Plan, layer_windows
 from burnish.model.packing import lay_out
+from burnish.model.recompute import recomputing
 from burnish.model.tree import TreePlan
 
 log = logging.getLogger("burnish")
@@ -23,8 +24,9 @@ PROBE_WINDOW = 3
 class Backbone:
     """Token ids in, one state a token out. `body` is a transformers model whose first output is that."""
 
-    def __init__(self, body: Any, compute_dtype: torch.dtype) -> None:
+    def __init__(self, body: Any, compute_dtype: torch.dtype, token_budget: float) -> None:
         self.body = body
+        self._token_budget = token_budget
         self.config = body.config.get_text_config()
         self.device: torch.device = body.device
         self.compute_dtype = compute_dtype
@@ -86,7 +88,8 @@ class Backbone:
 
     def _packed(self, groups: list[Group]) -> Tensor:
         tree, places = lay_out(groups)
-        states = self.run(tree.ids, tree.positions, TreePlan(tree, self.device))
+        with recomputing(self.body, len(tree.ids), self._token_budget):
+            states = self.run(tree.ids, tree.positions, TreePlan(tree, self.device))
         return states.index_select(0, torch.tensor(places, device=self.device))
 
     def _padded(self, groups: list[Group], attention: str | None = None) -> Tensor:
@@ -96,7 +99,8 @@ class Backbone:
         rows = [torch.tensor([*prompt, *each.ids[:-1]], device=self.device) for prompt, each in pairs]
         ids = pad_sequence(rows, batch_first=True)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        states = self.body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
+        with recomputing(self.body, ids.numel(), self._token_budget):
+            states = self.body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
         places = [
             row * ids.shape[1] + len(prompt) - 1 + place
             for row, (prompt, completion) in enumerate(pairs)

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from burnish.model.kernel import linear, matmul
 
-# Logits held at once: about 32 MB on a CPU, where they should stay near the cache, and 256 MB elsewhere.
-CPU_CHUNK_LOGITS = 2**23
+# Logits held at once: about 64 MB on a CPU and 256 MB elsewhere.
+CPU_CHUNK_LOGITS = 2**24
 DEVICE_CHUNK_LOGITS = 2**26
+# The backward pass finds the first 256 MB of logits kept, and computes the rest again.
+KEPT_LOGITS = 2**26
 
 Reduction = Callable[[Tensor, slice], Tensor]
 """Turns the fp32 logits of a slice of the tokens into one value, or one row of values, a token."""
@@ -35,7 +37,7 @@ class Head:
         return self._finish(states)
 
     def reduce(self, states: Tensor, reduction: Reduction) -> Tensor:
-        """`reduction` of every token's logits, differentiable. The backward pass recomputes the logits."""
+        """`reduction` of every token's logits, differentiable."""
         if self.projection is None:
             return reduction(self._finish(states), slice(0, len(states)))
 
@@ -43,7 +45,8 @@ class Head:
             return reduction(self._finish(products), tokens)
 
         weight, bias = self.projection.weight, self.projection.bias
-        return _Chunked.apply(states, weight, bias, from_products)  # type: ignore[no-untyped-call]
+        kept = KEPT_LOGITS if torch.is_grad_enabled() else 0
+        return _Chunked.apply(states, weight, bias, from_products, kept)  # type: ignore[no-untyped-call]
 
     def _finish(self, products: Tensor) -> Tensor:
         if self.width is not None and self.width < products.shape[-1]:
@@ -55,25 +58,30 @@ class Head:
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, reduction: Reduction
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, reduction: Reduction, kept: int
     ) -> Tensor:
         device = states.device.type
         ctx.save_for_backward(states, weight, bias)
         ctx.reduction = reduction
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        return torch.cat(
-            [reduction(linear(states[part], weight, bias), part) for part in _chunks(states, weight)]
-        )
+        ctx.kept, results = {}, []
+        for part in _chunks(states, weight):
+            products = linear(states[part], weight, bias)
+            results.append(reduction(products, part))
+            if min(part.stop, len(states)) * len(weight) <= kept:
+                ctx.kept[part.start] = products
+        return torch.cat(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None, None]:
         states, weight, bias = ctx.saved_tensors
         states_grad = torch.empty_like(states)
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         with torch.autocast(*ctx.autocast):
             for part in _chunks(states, weight):
-                products = linear(states[part], weight, bias).requires_grad_()
+                kept = ctx.kept.pop(part.start, None)
+                products = (linear(states[part], weight, bias) if kept is None else kept).requires_grad_()
                 with torch.enable_grad():
                     (products_grad,) = torch.autograd.grad(
                         ctx.reduction(products, part), products, grad[part]
@@ -83,7 +91,7 @@ class _Chunked(torch.autograd.Function):
                     matmul(products_grad.T, states[part], out=weight_grad)
                 if bias_grad is not None:
                     bias_grad += products_grad.sum(0)
-        return states_grad, weight_grad, bias_grad, None
+        return states_grad, weight_grad, bias_grad, None, None
 
 
 def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
@@ -97,9 +105,14 @@ def log_distribution(logits: Tensor, temperature: float, support: list[Tensor] |
     """Log-probabilities at a temperature, over each row's `support` if there is one."""
     if temperature != 1:
         logits = logits / temperature
-    if support is not None:
-        kept = torch.cat([ids.long() + row * logits.shape[1] for row, ids in enumerate(support)])
-        outside = torch.ones(logits.numel(), dtype=torch.bool, device=logits.device)
-        outside[kept.to(logits.device)] = False
-        logits = logits.masked_fill(outside.view_as(logits), -torch.inf)
-    return logits.log_softmax(-1)
+    return restricted(logits, support).log_softmax(-1)
+
+
+def restricted(logits: Tensor, support: list[Tensor] | None) -> Tensor:
+    """The logits with no weight left outside each row's `support`."""
+    if support is None:
+        return logits
+    kept = torch.cat([ids.long() + row * logits.shape[1] for row, ids in enumerate(support)])
+    outside = torch.ones(logits.numel(), dtype=torch.bool, device=logits.device)
+    outside[kept.to(logits.device)] = False
+    return logits.masked_fill(outside.view_as(logits), -torch.inf)

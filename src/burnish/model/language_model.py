@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from burnish.groups import Batch
 from burnish.model.backbone import Backbone, agree
-from burnish.model.head import Head, Reduction, log_distribution
-from burnish.model.kernel import accelerate
+from burnish.model.head import Head, Reduction, restricted
+from burnish.model.kernel import accelerate, token_logps
 
 Context = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -19,16 +19,18 @@ Context = Callable[[], contextlib.AbstractContextManager[None]]
 class LanguageModel:
     """Wraps a transformers causal LM. It stays in evaluation mode, so dropout is never on."""
 
-    def __init__(self, module: Any, compute_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, module: Any, compute_dtype: torch.dtype = torch.float32, token_budget: float = torch.inf
+    ) -> None:
         self.module = module.eval()
         accelerate(module)
-        self.backbone = Backbone(module.base_model, compute_dtype)
+        self.backbone = Backbone(module.base_model, compute_dtype, token_budget)
         self.head = Head(module.get_output_embeddings(), self.backbone.config)
         self._context: Context = contextlib.nullcontext
         if self._head_is_separable():
             self.backbone.admit()
         else:
-            self.backbone, self.head = Backbone(module, compute_dtype), Head(None)
+            self.backbone, self.head = Backbone(module, compute_dtype, token_budget), Head(None)
             self.backbone.say_padded("its head is more than a linear layer")
 
     @property
@@ -51,7 +53,9 @@ class LanguageModel:
         support = batch.support
 
         def of_targets(logits: Tensor, tokens: slice) -> Tensor:
-            return batch.pick(log_distribution(logits, temperature, support and support[tokens]), tokens)
+            return token_logps(
+                restricted(logits, support and support[tokens]), batch.targets[tokens], temperature
+            )
 
         return self.reduce(batch, of_targets, states)
 

@@ -1,10 +1,11 @@
 """Splits groups into micro-batches under a token budget, and lays each out with its prefixes shared."""
 
+import itertools
 from collections.abc import Iterator
 
 from burnish.data.targets import shared_length
 from burnish.groups import Group
-from burnish.model.tree import Tree
+from burnish.model.tree import Path, Tree
 
 
 def lay_out(groups: list[Group]) -> tuple[Tree, list[int]]:
@@ -14,12 +15,20 @@ def lay_out(groups: list[Group]) -> tuple[Tree, list[int]]:
     trunk = tree.grow(tree.root, groups[0].prompt[:shared])
     for group in groups:
         prompt = tree.grow(trunk, group.prompt[shared:-1])
-        for completion in group.completions:
-            # A branch starts with the prompt's last token, so that its places and targets match one to one.
-            start = len(tree.ids)
-            tree.grow(prompt, [group.prompt[-1], *completion.ids[:-1]])
-            places += [start + place for place in completion.scored]
+        # A branch starts with the prompt's last token, so that its places and targets match one to one.
+        branches = [[group.prompt[-1], *completion.ids[:-1]] for completion in group.completions]
+        for completion, path in zip(group.completions, _grow_branches(tree, prompt, branches), strict=True):
+            places += [path[len(prompt) + place] for place in completion.scored]
     return tree, places
+
+
+def _grow_branches(tree: Tree, prompt: Path, branches: list[list[int]]) -> list[Path]:
+    """Branches that start alike share those tokens too. In sorted order, each shares most with the last."""
+    path, paths = prompt, {}
+    for last, branch in itertools.pairwise([[], *sorted(branches)]):
+        shared = shared_length(last, branch)
+        path = paths[tuple(branch)] = tree.grow(path[: len(prompt) + shared], branch[shared:])
+    return [paths[tuple(branch)] for branch in branches]
 
 
 def micro_batches(groups: list[Group], budget: int, *, whole_groups: bool, padded: bool) -> list[list[Group]]:

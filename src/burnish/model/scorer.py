@@ -13,10 +13,12 @@ from burnish.model.kernel import accelerate
 
 
 class Scorer:
-    def __init__(self, module: Any, compute_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, module: Any, compute_dtype: torch.dtype = torch.float32, token_budget: float = torch.inf
+    ) -> None:
         self.module = module.eval()
         accelerate(module)
-        self.backbone = Backbone(module.base_model, compute_dtype)
+        self.backbone = Backbone(module.base_model, compute_dtype, token_budget)
         self.scores_tokens = is_causal(module.config) and hasattr(module, "score")
         if self.scores_tokens:
             self.backbone.admit()

@@ -20,25 +20,30 @@ Path = Sequence[int]
 
 @dataclass
 class Block:
-    """Consecutive tokens that one attention call serves: runs that all continue the same path."""
+    """Consecutive tokens that one attention call serves, as runs whose paths are much the same."""
 
-    context: Path
-    start: int
-    run_lengths: list[int] = field(default_factory=list)
+    runs: list[tuple[Path, int]] = field(default_factory=list)
+    """Each run's whole path, and how many of its last places are the run's own."""
+    keys: set[int] = field(default_factory=set)
+    size: int = 0
 
-    @property
-    def size(self) -> int:
-        return sum(self.run_lengths)
+    def admits(self, context: Path, length: int) -> bool:
+        return max(self.size + length, len(self.keys.symmetric_difference(context))) <= MERGED_QUERIES
+
+    def add(self, path: Path, length: int) -> None:
+        self.runs.append((path, length))
+        self.keys.update(path)
+        self.size += length
 
     def visible(self, window: int | None) -> Tensor:
-        """[queries, keys], where the keys are the context and then the block itself."""
-        depth = len(self.context)
-        run = torch.tensor([n for n, size in enumerate(self.run_lengths) for _ in range(size)], device="cpu")
-        position = torch.cat([torch.arange(depth, depth + size, device="cpu") for size in self.run_lengths])
-        distance = position[:, None] - torch.cat([torch.arange(depth, device="cpu"), position])
-        visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-        visible[:, depth:] &= run[:, None] == run
-        return visible
+        """[queries, keys], with the keys in order of place."""
+        keys, rows = torch.tensor(sorted(self.keys), device="cpu"), []
+        for path, length in self.runs:
+            on_path = torch.isin(keys, torch.tensor(path, device="cpu"))
+            positions = torch.arange(len(path) - length, len(path), device="cpu")
+            distance = positions[:, None] - (on_path.cumsum(0) - 1)
+            rows.append(on_path & (distance >= 0) & (distance < (window or len(path))))
+        return torch.cat(rows)
 
 
 class Tree:
@@ -55,13 +60,12 @@ class Tree:
         """Continue `path` with `ids`, and return the longer path."""
         for offset in range(0, len(ids), MAX_QUERIES):
             run, start = ids[offset : offset + MAX_QUERIES], self.cached + len(self.ids)
-            last = self.blocks[-1] if self.blocks else None
-            if last is None or last.context is not path or last.size + len(run) > MERGED_QUERIES:
-                self.blocks.append(Block(path, start))
-            self.blocks[-1].run_lengths.append(len(run))
+            if not (self.blocks and self.blocks[-1].admits(path, len(run))):
+                self.blocks.append(Block())
             self.ids += run
             self.positions += range(len(path), len(path) + len(run))
             path = [*path, *range(start, start + len(run))]
+            self.blocks[-1].add(path, len(run))
         return path
 
 
@@ -72,7 +76,7 @@ class TreePlan:
         self._blocks = tree.blocks
         self._device = device
         self._query_counts = [block.size for block in tree.blocks]
-        keys = [[*block.context, *range(block.start, block.start + block.size)] for block in tree.blocks]
+        keys = [sorted(block.keys) for block in tree.blocks]
         self._key_counts = [len(places) for places in keys]
         self._key_places = torch.tensor([place for places in keys for place in places], device=device)
         self._masks: dict[int | None, list[Tensor]] = {}

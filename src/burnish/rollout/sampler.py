@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from burnish.errors import Diverged
-from burnish.model.head import log_distribution
+from burnish.model.kernel import Softmax
 from burnish.rollout.draft import Draft, Sampling
 
 BLOCK = 256
@@ -15,27 +15,26 @@ FIRST_CANDIDATES = 256
 
 def extend_drafts(drafts: list[Draft], logits: Tensor, sampling: Sampling) -> None:
     """Give each draft one more token, with its log-probability and the full vocabulary's entropy."""
-    logps = log_distribution(logits, sampling.temperature or 1.0)
-    probs = logps.exp()
-    # Multiplying by a masked token's -inf gives NaN where the entropy's term is 0.
-    entropies = -(probs * logps).nansum(-1)
+    softmax = Softmax(logits, sampling.temperature or 1.0)
     supports: list[Tensor] | list[None] = [None] * len(drafts)
     if sampling.temperature == 0:
-        tokens = logps.argmax(-1, keepdim=True)
-        chosen = logps.gather(1, tokens)
+        tokens = logits.argmax(-1, keepdim=True)
+        chosen = softmax.logps(tokens)
     elif sampling.top_k is None and sampling.top_p == 1:
-        tokens = _draw(probs, drafts)
-        chosen = logps.gather(1, tokens)
+        tokens = _draw(softmax.probabilities(), drafts)
+        chosen = softmax.logps(tokens)
     else:
+        probs = softmax.probabilities()
         candidates, kept = _likeliest(probs, sampling.top_k, sampling.top_p)
         kept_probs = probs.gather(1, candidates) * kept
         tokens = _draw(torch.zeros_like(probs).scatter_(1, candidates, kept_probs), drafts)
-        chosen = logps.gather(1, tokens) - kept_probs.sum(-1, keepdim=True).log()
+        chosen = softmax.logps(tokens) - kept_probs.sum(-1, keepdim=True).log()
         supports = list(candidates[kept].int().cpu().split(kept.sum(-1).tolist()))
     if chosen.isnan().any():
         raise Diverged(
             "The model's logits are not finite, so nothing can be sampled. Lower lr in config.toml."
         )
+    entropies = softmax.entropies()
     drawn = zip(tokens[:, 0].tolist(), chosen[:, 0].tolist(), entropies.tolist(), supports, strict=True)
     for draft, token in zip(drafts, drawn, strict=True):
         draft.extend(*token)

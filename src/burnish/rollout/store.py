@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from burnish.model.attention import Scoring, additive_mask
+from burnish.model.kernel import attend_decoding, takes_decoding
 from burnish.model.tree import Path, Tree, TreePlan
 
 
@@ -100,15 +101,18 @@ class DecodePlan:
         self._seating = columns.new_zeros(self._groups, max(seats) + 1)
         self._seating[self._slot, self._seat] = self._row
         self._masks: dict[int | None, Tensor] = {}
+        # A group's rows follow one another, so that the kernel finds its prompt in cache.
+        self._places = columns[[0, 1, 3, 4]].T[self._slot.argsort(stable=True)].contiguous()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         layer, rows, heads = next(self._layer), len(query), query.shape[1]
-        keys, values = self._rows.layer(layer, key, value)
+        prompts, (keys, values) = (each.layer(layer, key, value) for each in (self._prompts, self._rows))
+        if scoring.is_plain and takes_decoding(query, key, value):
+            new, window = (query, key, value), scoring.window or 0
+            return attend_decoding(new, prompts, (keys, values), self._places, scoring.scale, window)
         keys[self._row, :, self._row_length], values[self._row, :, self._row_length] = key, value
         keys, values = keys[:rows, :, : self._row_span], values[:rows, :, : self._row_span]
-        prompt_keys, prompt_values = (
-            part[: self._groups, :, : self._prompt_span] for part in self._prompts.layer(layer, key, value)
-        )
+        prompt_keys, prompt_values = (part[: self._groups, :, : self._prompt_span] for part in prompts)
         query = query.unflatten(1, (key.shape[1], -1))  # [rows, key heads, repeats, head size]
         products = torch.cat([self._by_group(query, prompt_keys.mT), query @ keys.mT], -1)
         weights = scoring.weights(products.view(rows, heads, 1, -1), self._mask(scoring.window))

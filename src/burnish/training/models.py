@@ -37,6 +37,7 @@ class Models:
         self._checkpoint = checkpoint
         self.device = torch.device(settings.device)
         self._compute_dtype: torch.dtype = getattr(torch, settings.dtype)
+        self._token_budget = settings.token_budget or torch.inf
         self._options = {"dtype": torch.float32, "trust_remote_code": settings.trust_remote_code}
         self._parts: dict[str, Part] = {}
 
@@ -46,7 +47,7 @@ class Models:
         base = adapter["base_model_name_or_path"] if adapter else name
         module = self._train(AutoModelForCausalLM, base, MAIN, saved or (name if adapter else None))
         _make_generation_config_savable(module.generation_config)
-        self._policy = LanguageModel(module, self._compute_dtype)
+        self._policy = LanguageModel(module, self._compute_dtype, self._token_budget)
         return self._policy
 
     def reference(self) -> LanguageModel:
@@ -67,7 +68,7 @@ class Models:
         if saved and part == MAIN and self._settings.lora_rank:
             saved = str(Path(saved) / ADAPTER)
         module = self._train(AutoModelForSequenceClassification, name, part, saved, lr, **_SCORER)
-        return Scorer(module, self._compute_dtype)
+        return Scorer(module, self._compute_dtype, self._token_budget)
 
     def module(self, part: str, module: M, lr: float | None = None) -> M:
         """Train a module of the method's own beside the model."""

@@ -1,7 +1,18 @@
-"""fp32 matrix products on the CPU: a C kernel where one is built and suits the CPU, and torch otherwise."""
+"""fp32 arithmetic on the CPU: a C kernel where one is built and suits the CPU, and torch otherwise."""
 
 from burnish.model.kernel.cpu import kernel_name
+from burnish.model.kernel.decoding import attend_decoding, takes_decoding
 from burnish.model.kernel.layers import accelerate
 from burnish.model.kernel.products import linear, matmul
+from burnish.model.kernel.softmax import Softmax, token_logps
 
-__all__ = ["accelerate", "kernel_name", "linear", "matmul"]
+__all__ = [
+    "Softmax",
+    "accelerate",
+    "attend_decoding",
+    "kernel_name",
+    "linear",
+    "matmul",
+    "takes_decoding",
+    "token_logps",
+]

@@ -1,6 +1,8 @@
 """Which variant of the C kernel this CPU runs, and which tensors it may be handed."""
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 # torch loads first, so that the extension binds to torch's OpenMP runtime and shares its threads.
 import torch
@@ -13,10 +15,10 @@ except ImportError:
     max_rows = 0
 else:
     lanes = native.lanes()
-    # torch's BLAS nears the CPU's peak on tall products, except on AMD, where it leaves AVX-512 idle.
-    max_rows = sys.maxsize if lanes == 16 and native.is_amd() else 127
+    # torch's BLAS nears the CPU's peak on tall products, except on AMD.
+    max_rows = sys.maxsize if native.is_amd() else 127
 
-__all__ = ["is_plain", "is_usable", "kernel_name", "lanes", "max_rows", "native"]
+__all__ = ["apply", "call", "is_plain", "is_usable", "kernel_name", "lanes", "max_rows", "native", "takes"]
 
 # A subclass (sharded, quantised, fake) need not keep its values at `data_ptr()`.
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -46,3 +48,24 @@ def is_plain(tensor: Tensor) -> bool:
         and not tensor.is_nested
         and not tensor.is_neg()
     )
+
+
+def takes(first: Tensor, *others: Tensor, multiple: int = 8) -> bool:
+    """Whether a row-by-row kernel can read these tensors, the first of which has rows of whole vectors."""
+    return (
+        is_usable()
+        and is_plain(first)
+        and all(map(is_plain, others))
+        and first.ndim > 0
+        and first.numel() > 0
+        and first.shape[-1] % multiple == 0
+    )
+
+
+def call(function: Callable[..., None], scalars: tuple[float, ...], *tensors: Tensor) -> None:
+    function(torch.get_num_threads(), *scalars, *map(Tensor.data_ptr, tensors))
+
+
+def apply(function: Any, *inputs: Any) -> Tensor:
+    """Run an autograd function. Its bookkeeping would cost decoding more than its arithmetic does."""
+    return function.apply(*inputs) if torch.is_grad_enabled() else function.forward(*inputs)

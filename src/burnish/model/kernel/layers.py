@@ -1,4 +1,4 @@
-"""Routes a model's linear layers through the kernel."""
+"""Routes a model's layers through the kernel."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from transformers import pytorch_utils
 
 from burnish.model.kernel.products import linear
+from burnish.model.kernel.stand_ins import fuse
 
 
 # These keep their parents' names, which libraries match on and a printed model shows.
@@ -23,8 +24,9 @@ _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: Linear, pyto
 
 
 def accelerate(module: nn.Module) -> None:
-    """Makes each `nn.Linear` and `Conv1D` under `module` call `linear`, unless it has its own forward."""
+    """Makes each layer under `module` that the kernel knows call it, unless it has its own forward."""
     for layer in module.modules():
+        fuse(layer)
         for stock, replacement in _REPLACEMENTS.items():
             if type(layer).forward is not stock.forward or "forward" in vars(layer):
                 continue

@@ -65,7 +65,7 @@ static TARGET void multiply_slab(Product p, bool transpose_c, float *packed_b) {
             _Alignas(64) float packed_a[BLOCK_DEPTH * BLOCK_ROWS];
             ptrdiff_t rows = min(BLOCK_ROWS, p.rows - i);
             Matrix a = starting_at(p.a, i, 0);
-            if (a.column_stride != 1) a = transposed(pack(packed_a, transposed(a), p.depth, rows));
+            if (a.column_stride != 1) a = pack(packed_a, a, rows, p.depth);
             for (ptrdiff_t j = start; j < min(start + span, p.columns); j += PANEL) {
                 ptrdiff_t columns = min(PANEL, p.columns - j);
                 Matrix b = {packed_b + j * p.depth, round_up(columns, LANES), 1};

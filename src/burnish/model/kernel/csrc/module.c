@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "gemm.h"
+#include "rows.h"
 
 /* Holds each calling thread's scratch space, so that no product pays for page faults. */
 static pthread_key_t scratch_key;
@@ -55,11 +56,96 @@ static PyObject *gemm(PyObject *module, PyObject *const *args, Py_ssize_t count)
     Py_RETURN_NONE;
 }
 
+/* A converter for PyArg_ParseTuple. */
+static int address(PyObject *number, void *pointer) {
+    *(void **)pointer = PyLong_AsVoidPtr(number);
+    if (*(void **)pointer) return 1;
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "a tensor has no storage");
+    return 0;
+}
+
+#define AT(pointer) address, &(pointer)
+#define BINDING(name) static PyObject *bound_##name(PyObject *module, PyObject *args)
+#define READ(format, ...) \
+    int threads;          \
+    if (!PyArg_ParseTuple(args, "i" format, &threads, __VA_ARGS__)) return NULL
+
+BINDING(normalise) {
+    Norm n;
+    float *y;
+    READ("nnffO&O&O&", &n.rows, &n.size, &n.offset, &n.epsilon, AT(n.x), AT(n.weight), AT(y));
+    normalise(n, y, threads);
+    Py_RETURN_NONE;
+}
+
+BINDING(normalise_backward) {
+    Norm n;
+    float *grad_y, *grad_x, *grad_weights;
+    READ("nnffO&O&O&O&O&", &n.rows, &n.size, &n.offset, &n.epsilon, AT(n.x), AT(n.weight), AT(grad_y), AT(grad_x),
+         AT(grad_weights));
+    normalise_backward(n, grad_y, grad_x, grad_weights, threads);
+    Py_RETURN_NONE;
+}
+
+BINDING(gate) {
+    ptrdiff_t size;
+    float *x, *up, *y;
+    READ("nO&O&O&", &size, AT(x), AT(up), AT(y));
+    gate(size, x, up, y, threads);
+    Py_RETURN_NONE;
+}
+
+BINDING(gate_backward) {
+    ptrdiff_t size;
+    float *x, *up, *grad_y, *grad_x, *grad_up;
+    READ("nO&O&O&O&O&", &size, AT(x), AT(up), AT(grad_y), AT(grad_x), AT(grad_up));
+    gate_backward(size, x, up, grad_y, grad_x, grad_up, threads);
+    Py_RETURN_NONE;
+}
+
+BINDING(rotate) {
+    Rotation r;
+    float *y;
+    READ("nnnnnpO&O&O&O&", &r.tokens, &r.heads, &r.size, &r.token_stride, &r.head_stride, &r.transposed, AT(r.x),
+         AT(r.cos), AT(r.sin), AT(y));
+    rotate(r, y, threads);
+    Py_RETURN_NONE;
+}
+
+BINDING(summarise_softmax) {
+    Softmax s;
+    float *summary;
+    READ("nnfO&O&", &s.rows, &s.size, &s.temperature, AT(s.logits), AT(summary));
+    summarise_softmax(s, summary, threads);
+    Py_RETURN_NONE;
+}
+
+BINDING(scale_softmax) {
+    Softmax s;
+    float *summary, *factors, *out;
+    READ("nnfO&O&O&O&", &s.rows, &s.size, &s.temperature, AT(s.logits), AT(summary), AT(factors), AT(out));
+    scale_softmax(s, summary, factors, out, threads);
+    Py_RETURN_NONE;
+}
+
+BINDING(attend_decoding) {
+    Decoding d;
+    READ("nnnnnnnfO&O&O&O&O&O&O&O&O&", &d.rows, &d.key_heads, &d.repeats, &d.size, &d.prompts.length, &d.own.length,
+         &d.window, &d.scale, AT(d.query), AT(d.key), AT(d.value), AT(d.prompts.keys), AT(d.prompts.values),
+         AT(d.own.keys), AT(d.own.values), AT(d.places), AT(d.out));
+    if (!attend_decoding(d, threads)) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
 static PyObject *lanes(PyObject *module, PyObject *unused) { return PyLong_FromLong(widest_lanes()); }
 
 static PyObject *is_amd(PyObject *module, PyObject *unused) { return PyBool_FromLong(__builtin_cpu_is("amd")); }
 
+#define LISTED(name) {#name, bound_##name, METH_VARARGS, "Takes threads, sizes and addresses. See rows.h."}
+
 static PyMethodDef methods[] = {
+    LISTED(normalise), LISTED(normalise_backward), LISTED(gate), LISTED(gate_backward), LISTED(rotate),
+    LISTED(summarise_softmax), LISTED(scale_softmax), LISTED(attend_decoding),
     {"gemm", (PyCFunction)(void (*)(void))gemm, METH_FASTCALL, "c = a @ b, or c += a @ b, on raw fp32 memory."},
     {"lanes", lanes, METH_NOARGS, "16 with AVX-512, 8 with AVX2 and FMA, else 0."},
     {"is_amd", is_amd, METH_NOARGS, "Whether AMD made this CPU."},
@@ -70,5 +156,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 
 PyMODINIT_FUNC PyInit__native(void) {
     if (pthread_key_create(&scratch_key, free)) return PyErr_NoMemory();
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntMacro(module, NORM_BLOCK) < 0) Py_CLEAR(module);
+    return module;
 }

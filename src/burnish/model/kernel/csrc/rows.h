@@ -1,0 +1,68 @@
+/* Operations that go through memory row by row. They are bound by memory, so AVX2 serves every CPU. */
+#pragma once
+
+#include <stddef.h>
+
+/* Keys or values of shape [slots, heads, length, size], contiguous. */
+typedef struct {
+    float *keys, *values;
+    ptrdiff_t length;
+} Store;
+
+/* One new token a row. It attends to its prompt's slot and to its own, where its key and value are put. */
+typedef struct {
+    ptrdiff_t rows, key_heads, repeats, size; /* size is a multiple of 8 */
+    const float *query;                       /* [rows, key_heads, repeats, size] */
+    const float *key, *value;                 /* [rows, key_heads, size] */
+    float *out;                               /* as query */
+    Store prompts, own;
+    const long long *places; /* [rows, 4]: row, prompt slot, prompt length, own length; sorted by slot */
+    ptrdiff_t window;        /* 0 for none */
+    float scale;
+} Decoding;
+
+/* Returns 0 if memory ran out. */
+int attend_decoding(Decoding d, int threads);
+
+/* Below, arrays are contiguous unless they come with strides, and `size` is a multiple of 8. */
+
+/* RMSNorm: y = x / sqrt(mean(x^2) + epsilon) * (offset + weight), for x of [rows, size]. */
+typedef struct {
+    ptrdiff_t rows, size;
+    const float *x, *weight;
+    float offset, epsilon;
+} Norm;
+
+enum { NORM_BLOCK = 32 };
+
+void normalise(Norm n, float *y, int threads);
+/* `grad_weights` gets one sum for each NORM_BLOCK rows, so that no sum depends on the thread count. */
+void normalise_backward(Norm n, const float *grad_y, float *grad_x, float *grad_weights, int threads);
+
+/* SwiGLU: y = silu(gate) * up. */
+void gate(ptrdiff_t size, const float *gate, const float *up, float *y, int threads);
+void gate_backward(ptrdiff_t size, const float *gate, const float *up, const float *grad_y, float *grad_gate,
+                   float *grad_up, int threads);
+
+/* Rotary embedding of each head's two halves: y = x * cos + (-second, first) * sin, or its transpose. */
+typedef struct {
+    ptrdiff_t tokens, heads, size; /* size is a multiple of 16 */
+    const float *x;                /* [tokens, heads, size] */
+    ptrdiff_t token_stride, head_stride;
+    const float *cos, *sin; /* [tokens, size] */
+    int transposed;
+} Rotation;
+
+void rotate(Rotation r, float *y, int threads);
+
+/* The softmax of each row of logits / temperature, for any `size`. */
+typedef struct {
+    ptrdiff_t rows, size;
+    const float *logits;
+    float temperature;
+} Softmax;
+
+/* `summary` [rows, 3] gets each row's largest logit, the log of its sum of weights, and its entropy. */
+void summarise_softmax(Softmax s, float *summary, int threads);
+/* out = factor * probabilities, with one factor a row. */
+void scale_softmax(Softmax s, const float *summary, const float *factors, float *out, int threads);

@@ -1,0 +1,106 @@
+"""RMSNorm, SwiGLU and rotary embedding, each in one pass. Callers first ask whether the kernel `takes` it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from burnish.model.kernel import cpu
+
+
+def takes_norm(x: Tensor, weight: Tensor) -> bool:
+    return cpu.takes(x, weight) and x.shape[-1:] == weight.shape and weight.is_contiguous()
+
+
+def takes_gate(gate: Tensor, up: Tensor) -> bool:
+    return cpu.takes(gate, up) and gate.shape == up.shape
+
+
+def takes_rotation(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    return (
+        cpu.takes(x, cos, sin, multiple=16)
+        and x.ndim == 4
+        and cos.shape == sin.shape == (x.shape[0], *x.shape[2:])
+        and x.shape[0] == 1
+        and not (cos.requires_grad or sin.requires_grad)
+    )
+
+
+def rms_norm(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+    """`x / sqrt(mean(x^2) + epsilon) * (offset + weight)`."""
+    return cpu.apply(_Norm, x.contiguous(), weight, offset, epsilon)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`."""
+    return cpu.apply(_Gate, gate.contiguous(), up.contiguous())
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate the halves of `x` [1, heads, tokens, size] by angles [1, tokens, size]."""
+    return cpu.apply(_Rotation, x, cos.contiguous(), sin.contiguous(), False)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+        y, size = torch.empty_like(x), x.shape[-1]
+        cpu.call(cpu.native.normalise, (x.numel() // size, size, offset, epsilon), x, weight, y)
+        return y
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.scalars = inputs[2:]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        x, weight = ctx.saved_tensors
+        rows, size = x.numel() // len(weight), len(weight)
+        grad_x, sums = torch.empty_like(x), x.new_empty(-(-rows // cpu.native.NORM_BLOCK), size)
+        tensors = (x, weight, grad.contiguous(), grad_x, sums)
+        cpu.call(cpu.native.normalise_backward, (rows, size, *ctx.scalars), *tensors)
+        return grad_x, sums.sum(0), None, None
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(gate: Tensor, up: Tensor) -> Tensor:
+        y = torch.empty_like(gate)
+        cpu.call(cpu.native.gate, (y.numel(),), gate, up, y)
+        return y
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grads = torch.empty_like(gate), torch.empty_like(up)
+        cpu.call(cpu.native.gate_backward, (grad.numel(),), gate, up, grad.contiguous(), *grads)
+        return grads
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
+        x = x if x.stride(3) == 1 else x.contiguous()
+        _, heads, tokens, size = x.shape
+        y = x.new_empty_strided(x.shape, (x.numel(), size, heads * size, 1))
+        scalars = (tokens, heads, size, x.stride(2), x.stride(1), transposed)
+        cpu.call(cpu.native.rotate, scalars, x, cos, sin, y)
+        return y
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[1:3])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _Rotation.forward(grad, cos, sin, True), None, None, None

@@ -1,0 +1,64 @@
+"""What sampling and training need of a softmax over the vocabulary, without its log-probabilities' array."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from burnish.model.kernel import cpu
+
+
+class Softmax:
+    """The distribution of each row of `logits` [rows, vocabulary] at a temperature, outside autograd."""
+
+    def __init__(self, logits: Tensor, temperature: float) -> None:
+        self._logits, self._temperature = logits.detach().contiguous(), temperature
+        self._native = cpu.takes(logits, multiple=1)
+        if self._native:
+            self._summary = logits.new_empty(len(logits), 3)
+            cpu.call(cpu.native.summarise_softmax, (*logits.shape, temperature), self._logits, self._summary)
+        else:
+            self._logps = (self._logits / temperature).log_softmax(-1)
+
+    def logps(self, tokens: Tensor) -> Tensor:
+        """Of `tokens` [rows, n]."""
+        if not self._native:
+            return self._logps.gather(1, tokens)
+        top, log_total = self._summary[:, :1], self._summary[:, 1:2]
+        return (self._logits.gather(1, tokens) - top) / self._temperature - log_total
+
+    def probabilities(self, factors: Tensor | None = None) -> Tensor:
+        """[rows, vocabulary], with each row multiplied by its factor."""
+        factors = self._logits.new_ones(len(self._logits)) if factors is None else factors.contiguous()
+        if not self._native:
+            return self._logps.exp().mul_(factors[:, None])
+        out = torch.empty_like(self._logits)
+        tensors = (self._logits, self._summary, factors, out)
+        cpu.call(cpu.native.scale_softmax, (*out.shape, self._temperature), *tensors)
+        return out
+
+    def entropies(self) -> Tensor:
+        # Multiplying by a masked token's -inf gives NaN where the entropy's term is 0.
+        return self._summary[:, 2] if self._native else -(self._logps.exp() * self._logps).nansum(-1)
+
+
+def token_logps(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
+    """The log-probability of one token a row, differentiable."""
+    return _TokenLogps.apply(logits, tokens[:, None], temperature)  # type: ignore[no-untyped-call]
+
+
+class _TokenLogps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+        ctx.save_for_backward(logits, tokens)
+        ctx.temperature = temperature
+        return Softmax(logits, temperature).logps(tokens)[:, 0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logits, tokens = ctx.saved_tensors
+        grad = grad / ctx.temperature
+        away = Softmax(logits, ctx.temperature).probabilities(-grad)
+        return away.scatter_add_(1, tokens, grad[:, None]), None, None

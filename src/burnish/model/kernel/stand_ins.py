@@ -1,0 +1,122 @@
+"""Gives a model's norms, gated MLPs and rotary embeddings a fused forward.
+
+A layer is recognised by what it computes on a probe, so that one which only looks alike keeps its own code.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.model.kernel import cpu, fused
+
+Forward = Callable[..., Any]
+ROTATE = "apply_rotary_pos_emb"
+
+
+@torch.no_grad()
+def fuse(layer: nn.Module) -> None:
+    stock = type(layer)
+    if (
+        cpu.is_usable()
+        and stock.__module__.startswith("transformers.models.")
+        and "forward" not in vars(layer)
+    ):
+        for stand_in in _recognise(layer):
+            layer.__class__ = stand_in
+            return
+
+
+def _recognise(layer: Any) -> Iterator[type]:
+    stock: Any = type(layer)
+    parts = dict(layer.named_children())
+    if isinstance(getattr(layer, "weight", None), Tensor) and layer.weight.ndim == 1 and _is_unary(stock):
+        epsilon = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
+        x, weight = _probe(4, len(layer.weight)), _probe(2, len(layer.weight))[1]
+        if isinstance(epsilon, float) and cpu.takes(layer.weight):
+            expected = torch.func.functional_call(layer, {"weight": weight}, x)
+            for offset in (0, 1):
+                if _same(fused.rms_norm(x, weight, offset, epsilon), expected):
+                    yield _norm_class(stock, offset, epsilon)
+    elif parts.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _is_unary(stock):
+        if all(map(cpu.is_plain, layer.parameters())):
+            x = _probe(4, layer.gate_proj.in_features)
+            if _same(_gated_forward(layer, x), layer(x)):
+                yield _named_as(stock, _gated_forward)
+    elif rotating := _rotating_class(stock):
+        yield rotating
+
+
+@functools.cache
+def _named_as(stock: type, forward: Forward) -> type:
+    """A subclass under its parent's name, which libraries match on and a printed model shows."""
+    return type(stock.__name__, (stock,), {"forward": forward, "__module__": __name__})
+
+
+@functools.cache
+def _norm_class(stock: Any, offset: float, epsilon: float) -> type:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        weight = self.weight
+        return (
+            fused.rms_norm(x, weight, offset, epsilon)
+            if fused.takes_norm(x, weight)
+            else stock.forward(self, x)
+        )
+
+    return _named_as(stock, forward)
+
+
+def _gated_forward(self: Any, x: Tensor) -> Tensor:
+    gate, up = self.gate_proj(x), self.up_proj(x)
+    return self.down_proj(
+        fused.swiglu(gate, up) if fused.takes_gate(gate, up) else nn.functional.silu(gate) * up
+    )
+
+
+@functools.cache
+def _rotating_class(stock: Any) -> type | None:
+    """The attention layer's own code, run against a fused rotation. Its module's globals stay as they are."""
+    code = inspect.unwrap(stock.forward)
+    if not isinstance(code, types.FunctionType) or ROTATE not in code.__code__.co_names:
+        return None
+    own = code.__globals__.get(ROTATE)
+
+    def rotate(*given: Tensor, **options: Any) -> Any:
+        if len(given) == 4 and not options:
+            query, key, cos, sin = given
+            if fused.takes_rotation(query, cos, sin) and fused.takes_rotation(key, cos, sin):
+                return fused.rotate(query, cos, sin), fused.rotate(key, cos, sin)
+        return own(*given, **options)  # type: ignore[misc]
+
+    query, key, cos, sin = _probe(4, 96).view(4, 1, 2, 3, 16)
+    try:
+        if not all(map(_same, *(each(query, key, cos[:, 0], sin[:, 0]) for each in (rotate, own)))):  # type: ignore[misc]
+            return None
+    except Exception:  # A rotation with another signature or layout.
+        return None
+    scope = code.__globals__ | {ROTATE: rotate}
+    forward = types.FunctionType(code.__code__, scope, code.__name__, code.__defaults__, code.__closure__)
+    forward.__kwdefaults__ = code.__kwdefaults__
+    return _named_as(stock, forward)
+
+
+def _is_unary(stock: Any) -> bool:
+    return len(inspect.signature(stock.forward).parameters) == 2
+
+
+def _probe(rows: int, size: int) -> Tensor:
+    """Rows from tiny to large, so that a misplaced epsilon or a clamp shows."""
+    values = torch.randn(rows, size, generator=torch.Generator().manual_seed(0), device="cpu")
+    return values * torch.logspace(-3, 2, rows, device="cpu")[:, None]
+
+
+def _same(actual: Tensor, expected: Any) -> bool:
+    return (
+        isinstance(expected, Tensor)
+        and actual.shape == expected.shape
+        and bool(((actual - expected).norm(dim=-1) <= 1e-5 * expected.norm(dim=-1)).all())
+    )

@@ -1,0 +1,29 @@
+"""Activation checkpointing, for as many layers as it takes to keep a long pass within the token budget."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+@contextlib.contextmanager
+def recomputing(body: nn.Module, tokens: int, budget: float) -> Iterator[None]:
+    """Have the first layers keep only their input, and run again in the backward pass."""
+    chosen: list[nn.Module] = []
+    if tokens > budget and torch.is_grad_enabled():
+        layers = [each for each in body.modules() if isinstance(each, GradientCheckpointingLayer)]
+        count = math.ceil(len(layers) * (1 - budget / tokens))
+        chosen = [layer for layer in layers[:count] if "forward" not in vars(layer)]
+    for layer in chosen:
+        # transformers' own switch works only in training mode, which would also turn dropout on.
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in chosen:
+            del layer.forward

@@ -1,0 +1,149 @@
+"""The kernel's row-by-row operations, against their formulas in float64."""
+
+import copy
+
+import pytest
+import torch
+from architectures import assert_same_gradients, build, gradients, random_groups, stock_logps
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+from transformers.models.llama import modeling_llama
+
+from burnish.groups import Batch
+from burnish.model.kernel import Softmax, accelerate, attend_decoding, cpu, fused, token_logps
+from burnish.model.language_model import LanguageModel
+
+pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
+
+rows = st.sampled_from([1, 2, 31, 33, 300])
+vectors = st.sampled_from([8, 24, 72])
+
+
+def assert_same_function(actual, formula, *inputs):
+    ours = [each.clone().requires_grad_() for each in inputs]
+    exact = [each.double().requires_grad_() for each in inputs]
+    result, expected = actual(*ours), formula(*exact)
+    grad = torch.randn(expected.shape)
+    pairs = zip(
+        (result, *torch.autograd.grad(result, ours, grad)),
+        (expected, *torch.autograd.grad(expected, exact, grad.double())),
+        strict=True,
+    )
+    for got, wanted in pairs:
+        torch.testing.assert_close(
+            got.double(), wanted, rtol=1e-5, atol=2e-6 * wanted.abs().max().item() + 1e-6
+        )
+    with torch.no_grad():
+        assert torch.equal(actual(*inputs), result)
+
+
+@given(rows, vectors, st.sampled_from([0, 1]), st.sampled_from([1e-3, 1, 1e3]))
+def test_rms_norm(count, size, offset, scale):
+    torch.manual_seed(0)
+    assert_same_function(
+        lambda x, weight: fused.rms_norm(x, weight, offset, 1e-5),
+        lambda x, weight: x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * (offset + weight),
+        scale * torch.randn(size, count).T,
+        torch.randn(size),
+    )
+
+
+@given(rows, vectors, st.sampled_from([0, 1, 100]))
+def test_swiglu(count, size, scale):
+    torch.manual_seed(0)
+    gate, up = torch.randn(2, count, size)
+    assert_same_function(fused.swiglu, lambda gate, up: gate * gate.sigmoid() * up, scale * gate, up)
+
+
+@given(rows, st.integers(1, 3), st.sampled_from([16, 48]), st.permutations([1, 2, 3]))
+def test_rotation_in_any_layout(tokens, heads, size, order):
+    torch.manual_seed(0)
+    x = torch.empty_permuted((1, heads, tokens, size), (0, *order)).normal_()
+    cos, sin = torch.randn(2, 1, tokens, size)
+    assert fused.takes_rotation(x, cos, sin)
+    assert_same_function(
+        lambda x: fused.rotate(x, cos, sin),
+        lambda x: modeling_llama.apply_rotary_pos_emb(x, x, cos, sin)[0],
+        x,
+    )
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("vocabulary", [2, 8, 259, 50257])
+def test_softmax(vocabulary, native, monkeypatch):
+    monkeypatch.setattr(cpu, "lanes", cpu.lanes * native)
+    torch.manual_seed(0)
+    logits, tokens = 4 * torch.randn(5, vocabulary) - 100, torch.randint(1, vocabulary, (5,))
+    logits[2, 0] = -torch.inf
+    exact, softmax = (logits.double() / 0.5).softmax(-1), Softmax(logits, 0.5)
+    torch.testing.assert_close(softmax.probabilities(), exact.float(), rtol=1e-4, atol=1e-30)
+    torch.testing.assert_close(
+        softmax.entropies(), torch.special.entr(exact).sum(-1).float(), rtol=0, atol=1e-4
+    )
+    if native:
+        assert_same_function(
+            lambda x: token_logps(x, tokens, 0.5),
+            lambda x: -functional.cross_entropy(x / 0.5, tokens, reduction="none"),
+            logits,
+        )
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", [0, 9, 18])
+def test_a_logit_that_is_not_finite_spoils_its_row_alone(bad, place):
+    logits = torch.zeros(2, 19)
+    logits[0, place] = bad
+    assert token_logps(logits, torch.tensor([3, 3])).isnan().tolist() == [True, False]
+
+
+@given(st.integers(1, 6), vectors, st.sampled_from([0, 1, 5, 45]), st.integers(0, 2**16))
+def test_decoding_attention(repeats, size, window, seed):
+    torch.manual_seed(seed)
+    query, (key, value) = torch.randn(3, 2 * repeats, size), torch.randn(2, 3, 2, size)
+    prompts, own = torch.randn(2, 2, 2, 70, size), torch.randn(2, 3, 2, 40, size)
+    places = torch.stack([torch.randperm(3), *(torch.randint(limit, (3,)) for limit in (2, 71, 40))], 1)
+    actual = attend_decoding((query, key, value), tuple(prompts), tuple(own), places, 0.3, window)
+    for row, slot, prompt_length, length in places.tolist():
+        assert torch.equal(own[:, row, :, length], torch.stack([key[row], value[row]]))
+        seen = torch.cat([prompts[:, slot, :, :prompt_length], own[:, row, :, : length + 1]], 2)[
+            :, :, -window:
+        ]
+        keys, values = seen.double().repeat_interleave(repeats, 1)
+        weights = (0.3 * query[row, :, None].double() @ keys.mT).softmax(-1)
+        torch.testing.assert_close(actual[row], (weights @ values)[:, 0].float(), rtol=0, atol=1e-5)
+
+
+def fused_layers(model):
+    return {type(each).__name__ for each in model.modules() if type(each).__module__.endswith("stand_ins")}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "names"),
+    [
+        ("llama", {"LlamaAttention", "LlamaMLP", "LlamaRMSNorm"}),
+        ("qwen3", {"Qwen3Attention", "Qwen3MLP", "Qwen3RMSNorm"}),
+        # Gemma's MLP has a GELU. Cohere centres before it normalises, and rotates interleaved pairs.
+        ("gemma3_text", {"Gemma3Attention", "Gemma3RMSNorm"}),
+        ("cohere", {"CohereMLP"}),
+    ],
+)
+def test_only_layers_that_compute_the_same_are_fused(model_type, names):
+    stock, groups = build(model_type, head_dim=16), random_groups()
+    rotation, state = modeling_llama.apply_rotary_pos_emb, torch.get_rng_state()
+    model = LanguageModel(copy.deepcopy(stock))
+    assert fused_layers(model.module) == names
+    assert modeling_llama.apply_rotary_pos_emb is rotation
+    assert torch.equal(torch.get_rng_state(), state)
+    actual = model.logps(Batch(groups, torch.device("cpu")))
+    expected = torch.cat([stock_logps(stock, g.prompt, each) for g in groups for each in g.completions])
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    (actual.sum() + expected.sum()).backward()
+    assert_same_gradients(gradients(model.module), gradients(stock))
+
+
+def test_fused_layers_serve_what_the_kernel_does_not_take():
+    stock, ids = build("llama", head_dim=16), torch.randint(3, 99, (2, 5))
+    model = copy.deepcopy(stock)
+    accelerate(model)
+    assert torch.equal(model.double()(ids).logits, stock.double()(ids).logits)
