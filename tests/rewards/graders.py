@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import random
 import re
 import resource
 import signal
@@ -110,6 +111,10 @@ def act(completion, action=None):
 async def act_later(completion):
     await asyncio.sleep(600 if completion == "wait" else 0)
     return act(completion)
+
+
+def luck(completion):
+    return random.random()
 
 
 def act_on_all(completions):

@@ -59,10 +59,10 @@ print(json.dumps(list(scores.by_name.values())))
 
 
 def test_a_file_runs_once_however_it_is_named(write, tmp_path):
-    write("graders.py", GRADE)
-    grade = load_object("graders.py:grade")
-    assert load_object("graders:grade") is load_object(f"{tmp_path}/graders.py:grade") is grade
-    assert reference_to(grade) == f"{tmp_path}/graders.py:grade"
+    write("marking.py", GRADE)
+    grade = load_object("marking.py:grade")
+    assert load_object("marking:grade") is load_object(f"{tmp_path}/marking.py:grade") is grade
+    assert reference_to(grade) == f"{tmp_path}/marking.py:grade"
 
 
 def test_files_of_the_same_name_stay_apart(write):

@@ -69,7 +69,7 @@ def test_text_runs_in_one_lasting_worker_and_a_callable_here():
 
 def test_a_file_runs_in_the_worker_alone_and_flushes_at_the_end(capfd):
     Path("noting.py").write_text(
-        "print('loaded')\nnotes = open('notes', 'w')\ndef note(completion):\n    return notes.write(completion)"
+        "print('loaded')\nnotes = open('notes', 'w')\ndef note(completion): return notes.write(completion)"
     )
     assert score(["noting.py:note", ACT], "chatter ok").by_name == {"note": [7, 2], "act": [0, 1]}
     assert capfd.readouterr() == ("loaded\nto stdout\n", "to stderr\n")

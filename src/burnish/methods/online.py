@@ -106,8 +106,9 @@ class OnlineMethod(Method[S]):
         samples = [
             Sample(g.row.columns, each.text, each.ids) for g in groups if g.row for each in g.completions
         ]
+        key = (self.settings.seed, *((group.split, group.serial) for group in groups[:1]))
         with self.timer.phase("reward"):
-            scores = self.rewards.score(samples, self.state)
+            scores = self.rewards.score(samples, self.state, key)
         for index, completion in enumerate(completions_of(groups)):
             completion.reward = scores.total[index]
             completion.rewards = {name: values[index] for name, values in scores.by_name.items()}

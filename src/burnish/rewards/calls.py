@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from burnish.display.text import one_line
+from burnish.rewards.noise import seeded
 
 LOGGERS = ("log_metric", "log_extra")
 HANGS_IN_A_ROW = 3
@@ -41,6 +42,8 @@ class Call:
     per_sample: bool
     timeout: float
     """In seconds. It may be infinite."""
+    batch_key: tuple[object, ...]
+    """Tells its batch from every other of the run, and so decides the random numbers that it draws."""
 
     def failed(self, failure: Failure) -> "Outcome":
         outcome = Outcome(len(self.rows), self.per_sample)
@@ -78,7 +81,7 @@ class Outcome:
         given = {name: getattr(self, name) for name in call.loggers}
         if call.takes_state:
             given["trainer_state"] = states[call.reward]
-        with self._catching():
+        with seeded(*call.batch_key, call.reward, call.rows.start), self._catching():
             returned = function(**call.arguments, **given)
             if inspect.isawaitable(returned):
                 return returned

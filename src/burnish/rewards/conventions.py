@@ -43,18 +43,16 @@ class Convention:
                 "called once per sample, or `prompts` and `completions` to be called once per batch."
             )
 
-    def calls(self, samples: Sequence[Sample], timeout: float | None) -> list[Call]:
+    def calls(self, samples: Sequence[Sample], timeout: float | None, key: tuple[object, ...]) -> list[Call]:
         """The calls that score the samples. Their arguments are copies, so a function may change them."""
-        loggers = tuple(filter(self._takes, LOGGERS))
+        loggers, takes_state = tuple(filter(self._takes, LOGGERS)), self._takes("trainer_state")
         timeout = timeout or (SAMPLE_TIMEOUT if self._per_sample else BATCH_TIMEOUT)
         if self._per_sample:
             parts = [(range(row, row + 1), self._for_sample(sample)) for row, sample in enumerate(samples)]
         else:
             parts = [(range(len(samples)), self._for_batch(samples))] if samples else []
         return [
-            Call(
-                self._name, arguments, loggers, self._takes("trainer_state"), rows, self._per_sample, timeout
-            )
+            Call(self._name, arguments, loggers, takes_state, rows, self._per_sample, timeout, key)
             for rows, arguments in parts
         ]
 

@@ -68,11 +68,14 @@ class Rewards:
         for reward in self._here.values():
             reward.close()
 
-    def score(self, samples: Sequence[Sample], trainer_state: TrainerState | None) -> Scores:
+    def score(
+        self, samples: Sequence[Sample], trainer_state: TrainerState | None, key: tuple[object, ...] = ()
+    ) -> Scores:
+        """`key` seeds the random numbers that functions draw."""
         calls = [
             call
             for name, convention in self._conventions.items()
-            for call in convention.calls(samples, self._timeout_of(name))
+            for call in convention.calls(samples, self._timeout_of(name), key)
         ]
         state, outcomes = trainer_state or TrainerState(), Outcomes()
         if self._pool:
