@@ -1,9 +1,12 @@
 """A small job for each method, and what it means for two runs to be the same."""
 
+from pathlib import Path
+
 from jobs import HELD_OUT, PROMPTS, letters, without_timings
 
 import burnish
 
+GRADERS = Path(__file__).parent / "rewards" / "graders.py"
 PAIRS = [
     {"prompt": f"Is {n} odd?", "chosen": "yes" if n % 2 else "no", "rejected": "a" * n} for n in range(1, 8)
 ]
@@ -21,9 +24,10 @@ def jobs(model):
         "grpo-lora": (burnish.GRPO, online | {"kl_coef": 0.1, "lora_rank": 2, "resample": 1}),
         "ppo": (burnish.PPO, online | {"kl_target": 0.01, "kl_horizon": 10, "lr_schedule": "cosine"}),
         "ppo-critic": (burnish.PPO, online | {"critic": model, "lora_rank": 2}),
-        "rloo": (burnish.RLOO, online),
+        "rloo": (burnish.RLOO, online | {"reward": ["regex:[a-m]", f"{GRADERS}:luck"], "reward_workers": 2}),
         "distill": (burnish.Distill, online | {"teacher": model, "estimator": "full"}),
         "dpo": (burnish.DPO, pairs),
+        "dpo-lora": (burnish.DPO, pairs | {"lora_rank": 2, "lr_schedule": "linear"}),
         "sft": (burnish.SFT, common | {"data": CHATS, "holdout": 0.3}),
         "reward-model": (burnish.RewardModel, pairs),
         "reward-model-lora": (burnish.RewardModel, pairs | {"lora_rank": 2}),

@@ -44,16 +44,17 @@ def soak(model, folder, kills, seed):
 
     def attempt(name, out, kill_after=None, in_save=False):
         """The seconds from the run's first write to its end, or None if it was killed."""
-        state = out / "trainer_state.json"
-        stale = state.stat().st_mtime_ns if state.exists() else None
+        out.mkdir(exist_ok=True)
+        before = visible(out)
         child = context.Process(target=train_or_resume, args=(model, name, out))
         child.start()
-        while child.is_alive() and not (state.exists() and state.stat().st_mtime_ns != stale):
+        while child.is_alive() and visible(out) == before:
             time.sleep(0.001)
         started = time.monotonic()
         child.join(kill_after)
         while in_save and child.is_alive() and not is_saving(out):
             time.sleep(0.001)
+        time.sleep(in_save * rng.uniform(0, 0.015))  # Or every such kill would meet a save's first file.
         child.kill()
         child.join()
         assert child.exitcode in (0, -9), Path(f"{out}.log").read_text()
@@ -67,7 +68,7 @@ def soak(model, folder, kills, seed):
             expected[name] = attempt(name, folder / name), outcome(burnish.Run(folder / name))
         (seconds, whole), out = expected[name], folder / f"{name}-{number}"
         for _ in range(min(3, kills - killed.total())):
-            if attempt(name, out, rng.uniform(0, 0.7 * seconds), in_save=rng.random() < 0.4):
+            if attempt(name, out, seconds * rng.random() ** 2, in_save=rng.random() < 0.4):
                 break
             killed[name] += 1
             in_saves += is_saving(out)
@@ -77,8 +78,14 @@ def soak(model, folder, kills, seed):
     raise AssertionError("unreachable")
 
 
+def visible(out):
+    """It changes with a start's first write, be that the run's rows or, on a resume, its config."""
+    config = out / "config.toml"
+    return (out / "data").exists(), config.exists() and config.stat().st_mtime_ns
+
+
 def is_saving(out):
-    return any(name.startswith((".checkpoint", ".final")) for name in os.listdir(out))  # noqa: PTH208
+    return any(path.name.startswith((".checkpoint", ".final")) for path in out.iterdir())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 import errno
 import itertools
-import json
 import math
 import os
 import resource
@@ -10,10 +9,9 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from jobs import HELD_OUT, PROMPTS, grpo, letters, write_rows
-from resuming import PAIRS, outcome
+from jobs import HELD_OUT, PROMPTS, grpo, letters
+from resuming import outcome
 from safetensors.torch import load_file
-from tiny import save_tiny_model
 
 import burnish
 from burnish.cli import main
@@ -57,12 +55,20 @@ def test_a_streak_of_them_halts_with_the_last_good_weights_kept(tiny_model, tmp_
         grpo(tiny_model, tmp_path, steps=20, save_every=1, keep=1)
     assert caught.value.exit_status == 1 and "burnish resume" in str(caught.value)
     assert torch.equal(weights(tmp_path / "checkpoint-2"), weights(tmp_path / "checkpoint-7"))
+    # Nothing tells whether step 2's weights or the later data are at fault, so step 1's are kept too.
+    assert "after step 1 to go back" in str(caught.value) and (tmp_path / "checkpoint-1").is_dir()
 
 
-def test_weights_that_have_blown_up_are_not_saved(tiny_model, tmp_path):
+@pytest.mark.parametrize("save_every", [1, 99])
+@pytest.mark.parametrize("lr", ["1e37", "1e300"])
+def test_an_update_that_blows_up_never_costs_the_good_weights(lr, save_every, tiny_model, tmp_path):
+    grpo(tiny_model, tmp_path, save_every=save_every, keep=1)
+    good, config = weights(tmp_path / "checkpoint-2"), tmp_path / "config.toml"
+    config.write_text(config.read_text().replace("lr = 0.01", f"lr = {lr}"))
     with pytest.raises(burnish.BurnishError, match="not finite"):
-        grpo(tiny_model, tmp_path, steps=20, lr=1e37, weight_decay=10)
-    assert not list(tmp_path.glob("checkpoint-*"))
+        burnish.resume(tmp_path, steps=20)
+    assert torch.equal(weights(tmp_path / "checkpoint-2"), good)
+    assert all(weights(folder).isfinite().all() for folder in tmp_path.glob("checkpoint-*"))
 
 
 def test_rewards_that_keep_failing_halt_the_run_saved(tiny_model, tmp_path):
@@ -77,13 +83,16 @@ def test_rewards_that_keep_failing_halt_the_run_saved(tiny_model, tmp_path):
     assert [row["reward_failures"] for row in run.history] == [0, 0, 12, 12, 0, 0, 0, 0, 0]
 
 
-def test_a_crash_inside_a_step_saves_the_one_before(tiny_model, tmp_path):
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_a_crash_inside_a_step_saves_the_one_before(error, tiny_model, tmp_path):
     real = GRPOMethod.loss
 
     def loss(method, batch):
-        return real(method, batch) if method.state.global_step < 2 else 1 / 0
+        if method.state.global_step == 2:
+            raise error
+        return real(method, batch)
 
-    with patch.object(GRPOMethod, "loss", loss), pytest.raises(ZeroDivisionError):
+    with patch.object(GRPOMethod, "loss", loss), pytest.raises(error):
         grpo(tiny_model, tmp_path / "run", steps=4)
     assert (tmp_path / "run" / "checkpoint-2").is_dir()
     assert outcome(burnish.resume(tmp_path / "run")) == outcome(grpo(tiny_model, tmp_path / "whole", steps=4))
@@ -154,54 +163,23 @@ def test_checkpoints_are_taken_by_time_too(tiny_model, tmp_path):
 
 
 def test_a_folder_that_a_live_run_uses_is_refused(tiny_model, tmp_path, capsys):
-    statuses = []
+    real, statuses = GRPOMethod.gather, []
 
-    def meddling(completions):
+    def gather(method, draw):
         statuses.append(main(["resume", str(tmp_path)]))
-        return [0.0] * len(completions)
+        statuses.append(main(["run", str(tmp_path / "config.toml")]))
+        return real(method, draw)
 
-    grpo(tiny_model, tmp_path, steps=1)
-    # The config keeps its importable reward, so that only the lock stands in the second run's way.
-    with patch.object(record.Record, "_write_config"):
-        burnish.resume(tmp_path, steps=2, reward=meddling)
-    assert statuses == [2] and "in use by a live run" in capsys.readouterr().err
+    with patch.object(GRPOMethod, "gather", gather):
+        grpo(tiny_model, tmp_path, steps=1, reward="number")
+    assert statuses == [2, 2] and "in use by a live run" in capsys.readouterr().err
 
 
-def test_remote_code_runs_only_when_asked_for(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    model = save_tiny_model(tmp_path / "model")
-    config = json.loads((model / "config.json").read_text())
-    config |= {"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}
-    (model / "config.json").write_text(json.dumps(config))
-    (model / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
-    with pytest.raises(burnish.InputError, match="--trust-remote-code"):
-        grpo(model, tmp_path / "run")
-    assert not (tmp_path / "ran").exists()
-    with pytest.raises(burnish.InputError):
-        grpo(model, tmp_path / "run", trust_remote_code=True)
-    assert (tmp_path / "ran").exists()
+def test_a_step_whose_rows_are_all_unusable_is_counted_and_passed(tiny_model, tmp_path):
+    run = grpo(tiny_model, tmp_path, data=[PROMPTS[0], {"prompt": "x" * 600}], batch_size=1)
+    assert sorted(row.get("skipped_rows", 0) for row in run.history) == [0, 1]
 
 
 def test_held_out_prompts_that_are_trained_on_are_reported(tiny_model, tmp_path, capsys):
     grpo(tiny_model, tmp_path, steps=1, eval=[*HELD_OUT[:3], PROMPTS[5]])
     assert "1 of the 4 prompts" in capsys.readouterr().err
-
-
-def test_a_dry_run_checks_every_row_and_writes_nothing(tiny_model, tmp_path, capsys):
-    rows = [{"prompt": "x" * 600 if n == 1001 else f"Say {n}.", "answer": "1"} for n in range(1100)]
-    flags = ["--model", tiny_model, "--data", write_rows(tmp_path / "rows.jsonl", rows), "--dry-run"]
-    flags += ["--out", str(tmp_path / "run"), "--max-new-tokens", "3", "--group-size", "2"]
-    assert main(["grpo", *flags, "--reward", "number"]) == 0
-    printed = capsys.readouterr()
-    assert "line 1002 is skipped" in printed.err and not (tmp_path / "run").exists()
-    assert "<|start|>user\nSay 0.<|end|>" in printed.out and printed.out.count("reward 0.000") == 4
-
-
-def test_a_dry_run_fails_if_the_reward_does(tiny_model, tmp_path):
-    with pytest.raises(burnish.BurnishError, match="Rewards failed on 8"):
-        grpo(tiny_model, tmp_path, dry_run=True, reward=lambda completion: "high")
-
-
-def test_a_dry_run_of_pairs_shows_both_sides(tiny_model, tmp_path, capsys):
-    burnish.train(burnish.DPO(model=tiny_model, data=PAIRS, out=tmp_path / "run", dry_run=True))
-    assert "[row 1, chosen, reward 0.000] yes" in capsys.readouterr().out

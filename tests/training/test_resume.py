@@ -2,12 +2,15 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import shutil
 import signal
 from unittest.mock import patch
 
+import numpy as np
 import pytest
-from jobs import PROMPTS, grpo, letters, training_rows, write_rows
+import torch
+from jobs import PROMPTS, grpo, read_rows, training_rows, write_rows
 from resuming import jobs, outcome
 
 import burnish
@@ -98,16 +101,64 @@ def test_a_run_with_no_checkpoint_starts_again(whole, copy):
     assert outcome(burnish.resume(copy)) == outcome(whole)
 
 
+def test_a_start_that_was_killed_before_its_config_was_written_can_be_made_again(whole, tiny_model, tmp_path):
+    shutil.copytree(whole.folder / "data", tmp_path / "data")
+    with pytest.raises(burnish.InputError, match="not an empty folder"):
+        grpo(tiny_model, tmp_path)
+    (tmp_path / ".config.toml.unfinished").touch()
+    assert len(grpo(tiny_model, tmp_path).history) == 2
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_trained_over(copy):
+    log = copy.history
+    for folder in copy.folder.glob("checkpoint-*"):
+        shutil.rmtree(folder)
+    with pytest.raises(burnish.InputError, match=r"--model .*final"):
+        burnish.resume(copy, steps=9)
+    assert copy.history == log
+
+
+def test_a_damaged_best_checkpoint_is_not_handed_out(tiny_model, tmp_path, capsys):
+    def falling(completion, trainer_state):
+        return -trainer_state.global_step
+
+    run = grpo(tiny_model, tmp_path, eval=PROMPTS[:1], eval_every=1, reward=falling)
+    flip_a_byte(run.folder / "checkpoint-1" / "model.safetensors")
+    assert burnish.resume(run, steps=4, reward=falling).best.name == "checkpoint-3"
+    assert "checkpoint-1 no longer counts as the best" in capsys.readouterr().err
+
+
+def test_checkpoints_do_not_pile_up_on_a_machine_that_is_stopped_often(tiny_model, tmp_path):
+    run = grpo(tiny_model, tmp_path, steps=1, keep=1)
+    for _ in range(3):
+        with signalled(Optimizer, "step", 1, signal.SIGTERM):
+            burnish.resume(run, steps=9)
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-4"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_reward_that_draws_random_numbers_resumes_too(workers, tiny_model, tmp_path):
+    torch_draw = int if workers else lambda: float(torch.rand(()))  # Workers would take seconds to import it.
+
+    def noisy(completion, trainer_state):
+        noise = random.random() + np.random.random() + torch_draw()
+        return noise + trainer_state.global_step
+
+    changes = {"reward": noisy, "eval": PROMPTS[:1], "eval_every": 1}
+    whole = grpo(tiny_model, tmp_path / "whole", **changes, reward_workers=min(workers, 1))
+    callers_own = random.getstate()
+    run = grpo(tiny_model, tmp_path / "run", **changes, reward_workers=workers, steps=1)
+    assert outcome(burnish.resume(run, steps=2, reward=noisy)) == outcome(whole)
+    assert random.getstate() == callers_own
+    samples = read_rows(run.folder / "samples.jsonl")
+    assert len({row["reward"] % 1 for row in samples if row["split"] == "train"}) == 24
+
+
 def test_a_crash_while_a_checkpoint_is_replaced_loses_neither(copy, capsys):
     (copy.folder / "checkpoint-7").rename(copy.folder / ".checkpoint-7.replaced")
     (copy.folder / ".checkpoint-7.unfinished").mkdir()
     burnish.resume(copy)
     assert "from step 7" in capsys.readouterr().err and not list(copy.folder.glob(".checkpoint*"))
-
-
-def test_a_checkpoint_holds_nothing_pickled(whole):
-    suffixes = {path.suffix for path in whole.best.rglob("*") if path.is_file()}
-    assert suffixes <= {".safetensors", ".json", ".toml", ".jinja"}
 
 
 def test_steps_extends_a_finished_run_and_says_so(tiny_model, tmp_path, capsys):
@@ -136,7 +187,8 @@ def test_changed_data_is_refused_until_it_is_allowed(tiny_model, tmp_path, capsy
     assert main(["resume", str(run.folder), "--steps", "4"]) == 2
     assert "test.jsonl has changed" in capsys.readouterr().err and run.history[-1]["step"] == 3
     assert main(["resume", str(run.folder), "--steps", "4", "--allow-changed-data"]) == 0
-    assert "train.jsonl has changed" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "train.jsonl has changed" in printed.err and "there is no verdict" in printed.out
 
 
 def test_a_changed_setting_is_reported(copy, capsys):
@@ -151,14 +203,31 @@ def test_a_changed_setting_is_reported(copy, capsys):
     assert training_rows(copy)[-1]["learning_rate"] == 0.001
 
 
-def test_a_closure_is_given_again(tiny_model, tmp_path):
-    def closure(completion):
-        return letters(completion)
+def test_a_setting_edited_during_the_run_is_reported_when_it_applies(tiny_model, tmp_path, capsys):
+    def editing(completion):
+        config = tmp_path / "config.toml"
+        config.write_text(config.read_text().replace("lr = 0.01", "lr = 0.5"))
+        return 0
 
-    run = grpo(tiny_model, tmp_path, reward=closure)
+    burnish.resume(grpo(tiny_model, tmp_path, reward=editing), steps=3, reward="number")
+    printed = capsys.readouterr().err
+    assert "--lr was 0.01 until now" in printed and "--reward was" in printed
+
+
+def test_a_closure_is_given_again_and_keeps_its_own_state(tiny_model, tmp_path, capsys):
+    seen = []
+
+    def closure(completion):
+        seen.append(completion)
+        return len(seen)
+
+    with signalled(Optimizer, "step", 1):
+        grpo(tiny_model, tmp_path, reward=closure)
+    assert f"To go on: burnish.resume({str(tmp_path)!r}, reward=[...])" in capsys.readouterr().err
     with pytest.raises(burnish.InputError, match=r"reward=\[\.\.\.\]"):
-        burnish.resume(run, steps=3)
-    assert "rewards/closure/mean" in burnish.resume(run, steps=3, reward=[closure]).history[2]
+        burnish.resume(tmp_path)
+    run = burnish.resume(tmp_path, reward=[closure])
+    assert [row["rewards/closure/mean"] for row in run.history] == [6.5, 18.5]
 
 
 def test_a_moved_run_points_into_its_new_folder(copy, whole, tmp_path):

@@ -16,14 +16,14 @@ def recorded_settings(run: Run, changes: dict[str, Any], method: Any = None) -> 
         fix = f"Give the run itself: {run.folder.parent}" if inside else "Give the folder that was its --out."
         raise InputError(f"{run.folder} holds no run: it has no config.toml. {fix}")
     name, values = read_recipe(config_path(run))
-    if method is None and _is_unnamed(name):
+    if method is None and is_unnamed(name):
         raise InputError(
             f"The method {name} has no import path. Use burnish.resume(run, method={name[1:-1]})."
         )
     settings_class, method = (method.Settings, method) if method else find_method(name)
 
     recorded = values.get("reward", [])
-    if "reward" not in changes and (lost := [each for each in recorded if _is_unnamed(each)]):
+    if "reward" not in changes and (lost := [each for each in recorded if is_unnamed(each)]):
         raise InputError(
             f"The reward {lost[0]} has no import path, so give all the run's rewards again from Python: "
             "burnish.resume(run, reward=[...])."
@@ -42,5 +42,6 @@ def recorded_settings(run: Run, changes: dict[str, Any], method: Any = None) -> 
     return settings_class(**override(values, changes) | rewards), method
 
 
-def _is_unnamed(reference: Any) -> bool:
+def is_unnamed(reference: Any) -> bool:
+    """Whether this stands for an object that has no import path."""
     return str(reference).startswith("<")

@@ -1,10 +1,13 @@
 """A run's progress on stderr: a few lines redrawn in place on a terminal, plain lines anywhere else."""
 
 import logging
+import os
+import sys
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import IO, Any, Self, cast
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -18,12 +21,31 @@ SPARKS = "▁▂▃▄▅▆▇█"
 SECONDS_BETWEEN_PLAIN_LINES = 1.0
 
 
+class _Stderr:
+    """Drops what cannot be written. Ctrl-C ends a `| tee` at once, and the run must still be saved."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # Or Python would fail again, at exit, on what is left in the stream.
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
 class Display(logging.Handler):
     """While it is entered, it also shows what is logged to "burnish"."""
 
-    def __init__(self, console: Console | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._console = console or Console(stderr=True, highlight=False)
+        self._console = Console(file=cast(IO[str], _Stderr()), highlight=False)
         # Redrawn only when something changes: a refresh thread would take time from training.
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._redraws = self._console.is_interactive or self._console.is_jupyter

@@ -56,7 +56,9 @@ def print_summary(summary: Summary) -> None:
 def _verdict(outcome: Outcome) -> list[Text]:
     title = inert(outcome.title)
     before, after = estimate(outcome.before), estimate(outcome.after)
-    paired = paired_change(outcome.before, outcome.after)
+    # A resume may have changed the set, or which of its rows can be used.
+    same_rows = len(outcome.before) == len(outcome.after)
+    paired = paired_change(outcome.before, outcome.after) if same_rows else None
     if not (before and after and paired):
         return [Text(f"{title}: no row was scored both before and after, so there is no verdict.", "yellow")]
     change, beyond_noise = paired

@@ -34,6 +34,10 @@ def appearing(path: Path) -> Iterator[Path]:
         _delete(draft)
 
 
+def was_left_unfinished(path: Path) -> bool:
+    return _hidden(path, UNFINISHED).exists()
+
+
 def remove(folder: Path) -> None:
     """Rename first, so that a half-deleted folder is never taken for a whole one."""
     doomed = _hidden(folder, UNFINISHED)

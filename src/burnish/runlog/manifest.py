@@ -20,15 +20,18 @@ def find_damage(folder: Path) -> str | None:
         hashes = dict(json.loads((folder / MANIFEST).read_bytes())["sha256"])
     except (FileNotFoundError, NotADirectoryError):
         return f"{MANIFEST} is missing"
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         hashes = {}
     if not hashes:
         return f"{MANIFEST} cannot be read"
     for name, expected in hashes.items():
         if not (folder / name).is_file():
             return f"{name} is missing"
-        if _hash(folder / name) != expected:
-            return f"{name} is not as it was written"
+        try:
+            if _hash(folder / name) != expected:
+                return f"{name} is not as it was written"
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
     return None
 
 

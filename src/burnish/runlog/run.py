@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from burnish.errors import InputError
+from burnish.runlog.files import was_left_unfinished
 
 CONFIG = "config.toml"
 STATE = "trainer_state.json"
+DATA = "data"
 
 
 class Run:
@@ -36,7 +38,8 @@ class Run:
         """The checkpoint that did best on held-out data; with no such data, the latest."""
         state = self.folder / STATE
         step = json.loads(state.read_bytes())["best_global_step"] if state.exists() else None
-        return checkpoint_path(self, step) if step else next(reversed(checkpoints(self).values()), None)
+        saved = checkpoints(self)
+        return saved.get(step or 0) or next(reversed(saved.values()), None)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -73,9 +76,10 @@ def require_unused(run: Run) -> None:
             f"{folder} already holds a run, which is never overwritten. "
             f"Choose another --out, or go on with: burnish resume {shlex.quote(str(folder))}"
         )
-    if folder.exists() and (
-        not folder.is_dir() or any(not path.name.startswith(".") for path in folder.iterdir())
-    ):
+    names = {path.name for path in folder.glob("[!.]*")}
+    if was_left_unfinished(config_path(run)):  # A start that was killed may have copied its rows.
+        names.discard(DATA)
+    if names or (folder.exists() and not folder.is_dir()):
         raise InputError(f"{folder} exists and is not an empty folder. Choose another --out.")
     home = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not (home.is_dir() and os.access(home, os.W_OK)):

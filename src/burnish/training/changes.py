@@ -1,15 +1,16 @@
 """Compares a resumed run's settings and data with those that its checkpoint was trained on."""
 
 import logging
+import tomllib
 from typing import Any
 
 from burnish.config.options import flag
 from burnish.config.recipe import read_toml, versions
 from burnish.errors import InputError
-from burnish.runlog.run import Run, config_path
 from burnish.training.checkpoints import Checkpoint
 from burnish.training.job import Job, split_name
 from burnish.training.optimizer import lr_factor
+from burnish.training.record import config_text
 
 log = logging.getLogger("burnish")
 
@@ -21,7 +22,7 @@ COMPARED_ELSEWHERE = ("out", "data", "eval", "steps")
 
 def review_changes(job: Job, start: Checkpoint, allow_changed_data: bool) -> None:
     """Report every change, refuse those that cannot work, and drop what they make stale from `start`."""
-    then, now = read_toml(start.config), read_toml(config_path(Run(job.settings.out)))
+    then, now = read_toml(start.config), tomllib.loads(config_text(job))
     _review_settings(then, now)
     _review_length(job, start)
     stale = _review_data(job, start, allow_changed_data)
@@ -40,7 +41,7 @@ def _review_settings(then: dict[str, Any], now: dict[str, Any]) -> None:
                 f"config.toml has {name} = {new}, but the run was trained with {old}. Put it back."
             )
         if old != new:
-            log.warning("%s was %s until now, and config.toml makes it %s.", flag(name), old, new)
+            log.warning("%s was %s until now, and is %s from here on.", flag(name), old, new)
     for name, new in versions().items():
         if (old := then["versions"].get(name)) != new:
             log.warning("%s was %s and is now %s, so the last digits of results may differ.", name, old, new)

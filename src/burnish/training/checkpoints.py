@@ -6,7 +6,6 @@ Everything in one is safetensors, JSON or TOML, so loading it runs no code.
 import itertools
 import json
 import logging
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch import Tensor
 from burnish.config.recipe import FORMAT
 from burnish.runlog.files import recover, remove
 from burnish.runlog.manifest import find_damage, write_manifest
-from burnish.runlog.run import CONFIG, STATE, Run, checkpoints
+from burnish.runlog.run import CONFIG, STATE, Run, checkpoint_path, checkpoints
 from burnish.runlog.state import TrainerState
 from burnish.training.models import RESUME
 from burnish.training.progress import Progress
@@ -45,19 +44,19 @@ class Checkpoint:
             # A copy, since what is loaded maps a file that pruning will delete.
             yield from ((name, tensor.clone()) for name, tensor in load_file(path).items())
 
-    def write(self, config: Path, **tensors: dict[str, Tensor]) -> None:
+    def write(self, config: str, **tensors: dict[str, Tensor]) -> None:
         """Complete a folder that holds the models."""
         for kind, named in tensors.items():
             for number, shard in enumerate(_shards(named), 1):
                 save_file(shard, self.folder / RESUME / f"{kind}-{number:05}.safetensors")
-        shutil.copyfile(config, self.config)
+        self.config.write_text(config, encoding="utf-8", errors="backslashreplace")
         (self.folder / RESUME / PROGRESS).write_text(self.progress.to_json(), encoding="utf-8")
         (self.folder / STATE).write_text(self.state.to_json(), encoding="utf-8")
         write_manifest(self.folder, FORMAT)
 
 
 def last_whole(run: Run) -> tuple[Checkpoint | None, list[Path]]:
-    """The latest checkpoint that is undamaged, and the damaged ones after it."""
+    """The latest checkpoint that is undamaged, and the damaged ones that were met on the way."""
     recover(run.folder)
     damaged: list[Path] = []
     for folder in reversed(checkpoints(run).values()):
@@ -66,9 +65,13 @@ def last_whole(run: Run) -> tuple[Checkpoint | None, list[Path]]:
             damaged.append(folder)
             continue
         state = TrainerState(**json.loads((folder / STATE).read_bytes()))
-        return Checkpoint(
-            folder, state, Progress.from_json((folder / RESUME / PROGRESS).read_bytes())
-        ), damaged
+        progress = Progress.from_json((folder / RESUME / PROGRESS).read_bytes())
+        best = checkpoint_path(run, state.best_global_step) if state.best_global_step else folder
+        if best != folder and (damage := find_damage(best) if best.exists() else "it is gone"):
+            log.warning("%s no longer counts as the best checkpoint: %s.", best, damage)
+            damaged += [best] * best.exists()
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        return Checkpoint(folder, state, progress), damaged
     return None, damaged
 
 

@@ -1,6 +1,7 @@
 """Evaluates the held-out sets, and remembers their first and latest results for the verdict."""
 
 import logging
+import math
 import time
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from burnish.display.text import figure
 from burnish.runlog.estimate import estimate
 from burnish.runlog.metrics import Metrics, eval_key
+from burnish.runlog.run import Run, checkpoint_path
 from burnish.training.job import Job, split_name
 from burnish.training.progress import Result
 
@@ -43,3 +45,15 @@ def evaluate(job: Job, name: str) -> tuple[Result, dict[str, float], list[dict[s
     }
     row = {eval_key(name, key): value for key, value in figures.items()}
     return Result(scores, next((each for each in samples if not each.get("given")), {})), row, samples
+
+
+def note_if_best(job: Job, figures: dict[str, float]) -> bool:
+    """Returns whether these figures belong to the best trained weights so far."""
+    state, value = job.method.state, figures.get(job.settings.best or "", math.nan)
+    sign = 1 if job.higher_is_better else -1
+    to_beat = -math.inf if state.best_metric is None else sign * state.best_metric
+    if not (state.global_step and sign * value > to_beat):
+        return False
+    state.best_metric, state.best_global_step = value, state.global_step
+    state.best_model_checkpoint = str(checkpoint_path(Run(job.settings.out), state.global_step))
+    return True

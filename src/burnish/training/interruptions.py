@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: they stop work that can be abandoned at once, and wait for work that cannot."""
+"""Ctrl-C, SIGTERM and SIGHUP stop work that can be abandoned at once, and wait for work that cannot."""
 
 import contextlib
 import os
@@ -19,6 +19,10 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
 
 
+class Abandoned(KeyboardInterrupt):
+    """A second Ctrl-C. Nothing more is saved."""
+
+
 class Interruptions:
     def __init__(self) -> None:
         self._received: int | None = None
@@ -28,9 +32,11 @@ class Interruptions:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._outer = {
-                each: signal.signal(each, self._handle) for each in (signal.SIGINT, signal.SIGTERM)
-            }
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            # A terminal that closes stops the run too, unless nohup has said that it should go on.
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+                numbers.append(signal.SIGHUP)
+            self._outer = {each: signal.signal(each, self._handle) for each in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -56,4 +62,4 @@ class Interruptions:
             if self._allowed:
                 self.allow()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS:
-            raise KeyboardInterrupt
+            raise Abandoned

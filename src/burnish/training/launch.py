@@ -9,7 +9,9 @@ from burnish.config.settings import Settings
 from burnish.display.live import Display
 from burnish.display.preview import Preview
 from burnish.display.summary import Summary
+from burnish.errors import InputError
 from burnish.model.device import keep_freed_memory
+from burnish.rewards.noise import seeded
 from burnish.runlog.lock import locked
 from burnish.runlog.run import Run, require_unused
 from burnish.training.changes import review_changes
@@ -46,7 +48,14 @@ def go_on(settings: Settings, method: MethodClass, display: Display, allow_chang
         start, damaged = last_whole(run)
         if start:
             review_changes(job, start, allow_changed_data)
-            log.info("Going on from step %d.", start.state.global_step)
+            done = start.state.global_step
+            more = " That is the planned end; --steps N goes further." * (done == job.steps)
+            log.info("Going on from step %d.%s", done, more)
+        elif run.final.exists() and not damaged:
+            raise InputError(
+                f"{run.folder} is finished and has no checkpoint left to go on from. "
+                f"Start a new run with --model {run.final}."
+            )
         else:
             log.warning("The run has no whole checkpoint, so it starts again from step 0.")
         with _loaded(job, start) as models:
@@ -66,5 +75,6 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
     keep_freed_memory()
     models = Models(settings, start.folder if start else None)
     with contextlib.closing(job.method):
-        job.method.load(models)
+        with seeded(settings.seed):
+            job.method.load(models)
         yield models

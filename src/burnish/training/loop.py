@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-import shlex
 import time
 from pathlib import Path
 
@@ -15,12 +14,13 @@ from burnish.display.live import Display
 from burnish.display.summary import Summary
 from burnish.errors import BurnishError, Diverged
 from burnish.groups import Group
+from burnish.rewards.noise import seeded
 from burnish.runlog.files import appearing
 from burnish.runlog.metrics import Metrics
-from burnish.runlog.run import Run, checkpoint_path, config_path
+from burnish.runlog.run import Run, checkpoint_path
 from burnish.training.checkpoints import Checkpoint, prune
-from burnish.training.evaluation import evaluate
-from burnish.training.interruptions import Interrupted, Interruptions
+from burnish.training.evaluation import evaluate, note_if_best
+from burnish.training.interruptions import Abandoned, Interruptions
 from burnish.training.job import Job, split_name
 from burnish.training.models import RESUME, Models
 from burnish.training.optimizer import Optimizer, lr_factor
@@ -47,25 +47,31 @@ class Trainer:
             self.method.memory.update(start.tensors("method"))
             self.optimizer.load(start.tensors("optimizer"))
         self.state = self.method.state
-        self.record = Record(self.run, self.state)
+        self.record = Record(job, self.state)
         self.order = Order(len(job.train), job.settings.seed, self.progress.rows_drawn)
         self._interruptions = Interruptions()
         self._whole_memory: dict[str, Tensor] | None = None
         """The method's memory as it was between steps. None while there is no such state to go back to."""
         self._non_finite_streak = 0
         self._saved_step = self.state.global_step
+        self._proven_step = 0
+        """The latest checkpoint whose weights have gone on to give a finite gradient."""
         self._saved_at = self._counted_until = time.monotonic()
 
     def train(self) -> Summary:
         self._plan()
-        self.record.begin(self.job, self.progress.samples_bytes)
+        self.record.begin(self.progress.samples_bytes)
         with self._interruptions:
             try:
                 self._loop()
             except BurnishError as error:
-                raise type(error)(f"{error} {self._rescue(isinstance(error, Diverged))}") from error.__cause__
-            except (Interrupted, Exception):
-                log.info("%s", self._rescue(diverged=False))
+                self._rescue(error)
+                raise type(error)(f"{error} {self._way_on()}") from error.__cause__
+            except BaseException as error:
+                try:
+                    self._rescue(error)
+                finally:
+                    log.info("%s", self._way_on())
                 raise
         return summarise(self.job, self.run, self.progress)
 
@@ -83,20 +89,34 @@ class Trainer:
                 due |= self._evaluate() or last
             if due:
                 self._checkpoint()
-                # Weights that give no finite gradient may be past saving, and must not push out good ones.
-                if not self._non_finite_streak:
-                    prune(self.run, settings.keep, state.best_global_step)
             if self._non_finite_streak >= MAX_NON_FINITE_STREAK:
-                self._mark_whole()
-                raise BurnishError(
-                    f"{self._non_finite_streak} updates in a row had a loss or gradient that was not finite. "
-                    "None reached the weights. Look at the rewards and data of those steps, or lower --lr."
-                )
+                self._halt()
             if last:
                 break
-            self._step()
+            with seeded(settings.seed, step):
+                self._step()
+            self._prune()
+        self._prune()
         with self.record.writing(), appearing(self.run.final) as folder:
             self._save_model(folder)
+        self.record.write_state()
+
+    def _halt(self) -> None:
+        self._mark_whole()
+        message = (
+            f"{self._non_finite_streak} updates in a row had a loss or gradient that was not finite. None "
+            "reached the weights. Look at the rewards and data of those steps, or lower lr in config.toml."
+        )
+        if self._proven_step:
+            message += f" Delete the checkpoints after step {self._proven_step} to go back to sound weights."
+        raise BurnishError(message)
+
+    def _prune(self) -> None:
+        """A checkpoint pushes out older ones only once the next step has shown that it can be trained on."""
+        if self._proven_step < self._saved_step and not self._non_finite_streak:
+            self._proven_step = self._saved_step
+            with self.record.writing():
+                prune(self.run, self.settings.keep, self.state.best_global_step)
 
     def _plan(self) -> None:
         settings, state = self.settings, self.state
@@ -189,7 +209,8 @@ class Trainer:
         self._mark_whole()
         self._interruptions.allow()
         self.display.busy("evaluating")
-        evaluations = {name: evaluate(self.job, name) for name in self.job.held_out}
+        with seeded(self.settings.seed):
+            evaluations = {name: evaluate(self.job, name) for name in self.job.held_out}
         self._commit()
         progress.evaluated_step = state.global_step
         for name, (result, figures, samples) in evaluations.items():
@@ -198,12 +219,7 @@ class Trainer:
                 progress.before[name] = result
             self.record.log(figures)
             self.record.keep_samples(split_name(name), samples)
-            value = figures.get(self.settings.best or "", math.nan)
-            sign = 1 if self.job.higher_is_better else -1
-            to_beat = -math.inf if state.best_metric is None else sign * state.best_metric
-            if state.global_step and sign * value > to_beat:
-                state.best_metric, state.best_global_step, is_best = value, state.global_step, True
-                state.best_model_checkpoint = str(checkpoint_path(self.run, state.global_step))
+            is_best |= note_if_best(self.job, figures)
         return is_best
 
     def _mark_whole(self) -> None:
@@ -225,6 +241,8 @@ class Trainer:
     def _save_last_whole_state(self) -> None:
         memory = self._whole_memory or {}
         self._commit()
+        if not self.optimizer.is_finite():
+            raise Diverged("The weights are not finite, so they are not saved. Lower lr in config.toml.")
         self.display.busy("saving")
         with self.record.writing(), appearing(checkpoint_path(self.run, self.state.global_step)) as folder:
             self.progress.samples_bytes = self.record.sync_samples()
@@ -232,7 +250,7 @@ class Trainer:
             (folder / RESUME).mkdir()
             self.models.save_others(folder)
             checkpoint = Checkpoint(folder, self.state, self.progress)
-            checkpoint.write(config_path(self.run), optimizer=self.optimizer.state(), method=memory)
+            checkpoint.write(self.record.config, optimizer=self.optimizer.state(), method=memory)
         self._saved_step, self._saved_at = self.state.global_step, time.monotonic()
         self.record.write_state()
 
@@ -240,14 +258,17 @@ class Trainer:
         self.models.save(folder)
         self.method.renderer.tokenizer.save_pretrained(folder)
 
-    def _rescue(self, diverged: bool) -> str:
-        """Save what can be saved of a run that has to stop, pruning nothing. Returns how to go on."""
+    def _rescue(self, cause: BaseException) -> None:
+        """Save what can be saved of a run that has to stop, pruning nothing."""
         self._interruptions.hold()
+        unsaved = self._whole_memory is not None and self.state.global_step > self._saved_step
         try:
-            if self._whole_memory is not None and self.state.global_step > self._saved_step and not diverged:
+            if unsaved and not isinstance(cause, Diverged | Abandoned):
                 self._save_last_whole_state()
             self.record.write_state()
         except BurnishError as error:
             log.warning("%s", error)
+
+    def _way_on(self) -> str:
         saved = f"Step {self._saved_step} is saved." if self._saved_step else "No step is saved."
-        return f"{saved} To go on: burnish resume {shlex.quote(str(self.run.folder))}"
+        return f"{saved} To go on: {self.record.how_to_resume}"

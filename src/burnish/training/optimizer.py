@@ -52,6 +52,11 @@ class Optimizer:
             group["lr"] = group["peak_lr"] * share_of_peak_lr
         self._adamw.step()
 
+    def is_finite(self) -> bool:
+        """Of the weights and of Adam's moments. An update can overflow although its gradient did not."""
+        tensors = [*self._parameters.values(), *self.state().values()]
+        return all(math.isfinite(end) for each in tensors if each.numel() for end in each.detach().aminmax())
+
     def clear_gradients(self) -> None:
         self._adamw.zero_grad()
 

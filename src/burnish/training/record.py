@@ -2,15 +2,28 @@
 
 import contextlib
 import os
+import shlex
+import tomllib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from burnish.config.recipe import to_toml
+from burnish.config.recorded import is_unnamed
 from burnish.config.references import reference_to
 from burnish.errors import BurnishError
 from burnish.model.hub import absolute
-from burnish.runlog.files import sync, write_atomically
-from burnish.runlog.run import STATE, Run, append_lines, as_lines, config_path, metrics_path, samples_path
+from burnish.runlog.files import appearing, sync, write_atomically
+from burnish.runlog.run import (
+    DATA,
+    STATE,
+    Run,
+    append_lines,
+    as_lines,
+    config_path,
+    metrics_path,
+    samples_path,
+)
 from burnish.runlog.state import TrainerState
 from burnish.training.job import Job
 
@@ -18,9 +31,21 @@ PATHS = ("model", "teacher", "critic", "out", "chat_template")
 
 
 class Record:
-    def __init__(self, run: Run, state: TrainerState) -> None:
-        self.run = run
+    def __init__(self, job: Job, state: TrainerState) -> None:
+        self.run = Run(job.settings.out)
+        self.config = config_text(job)
+        """What config.toml held at the start. The file may be edited meanwhile, for a later resume."""
+        self._job = job
         self._state = state
+
+    @property
+    def how_to_resume(self) -> str:
+        config, folder = tomllib.loads(self.config), str(self.run.folder)
+        again = ["reward=[...]"] * any(map(is_unnamed, config.get("reward", [])))
+        again += [f"method={config['method'][1:-1]}"] * is_unnamed(config["method"])
+        if again:
+            return f"burnish.resume({folder!r}, {', '.join(again)})"
+        return f"burnish resume {shlex.quote(folder)}"
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -30,12 +55,15 @@ class Record:
             if not isinstance(error, OSError) and "os error" not in str(error):
                 raise
             cause = getattr(error, "strerror", None) or error
-            raise BurnishError(f"Cannot write to {self.run.folder}: {cause}. Make room there.") from error
+            fix = "Check its permissions" if isinstance(error, PermissionError) else "Make room there"
+            raise BurnishError(f"Cannot write to {self.run.folder}: {cause}. {fix}.") from error
 
-    def begin(self, job: Job, samples_bytes: int) -> None:
+    def begin(self, samples_bytes: int) -> None:
         """Write the settings, and put the logs as they were at the state's step."""
         with self.writing():
-            self._write_config(job)
+            with appearing(config_path(self.run)) as draft:
+                draft.write_text(self.config, encoding="utf-8", errors="backslashreplace", newline="\n")
+                self._copy_rows_in_memory()
             write_atomically(metrics_path(self.run), "".join(as_lines(self._state.log_history)))
             samples_path(self.run).touch()
             os.truncate(samples_path(self.run), min(samples_bytes, samples_path(self.run).stat().st_size))
@@ -62,23 +90,34 @@ class Record:
         with self.writing():
             write_atomically(self.run.folder / STATE, self._state.to_json())
 
-    def _write_config(self, job: Job) -> None:
-        """The settings hold from any directory, and rows that were only in memory are kept beside them."""
-        settings, own = job.settings, type(job.method)
-        changes: dict[str, Any] = {
-            name: absolute(value) for name, value in settings if name in PATHS and value
-        }
-        changes["data"] = self._keep(job, None, settings.data)
-        changes["eval"] = {name: self._keep(job, name, source) for name, source in settings.eval.items()}
-        changes |= job.method.recorded_settings()
-        method = settings.method or reference_to(own) or f"<{own.__name__}>"
-        write_atomically(config_path(self.run), to_toml(method, settings.model_copy(update=changes)))
+    def _copy_rows_in_memory(self) -> None:
+        if copies := _copies(self._job):
+            with appearing(self.run.folder / DATA) as folder:
+                folder.mkdir()
+                for name, path in copies.items():
+                    self._job.sources[name].write_jsonl(folder / path.name, self._job.settings.column)
 
-    def _keep(self, job: Job, name: str | None, source: Any) -> str:
-        if isinstance(source, str):
-            return absolute(source)
-        number = list(job.sources).index(name)
-        path = self.run.folder / "data" / (f"eval-{number}.jsonl" if number else "train.jsonl")
-        path.parent.mkdir(exist_ok=True)
-        job.sources[name].write_jsonl(path, job.settings.column)
-        return absolute(str(path))
+
+def config_text(job: Job) -> str:
+    """The settings in a form that holds from any directory."""
+    settings, own = job.settings, type(job.method)
+    changes: dict[str, Any] = {name: absolute(value) for name, value in settings if name in PATHS and value}
+    files = {name: absolute(source) for name, source in _given(job).items() if isinstance(source, str)}
+    files |= {name: str(path.resolve()) for name, path in _copies(job).items()}
+    changes |= {"data": files[None], "eval": {name: files[name] for name in settings.eval}}
+    changes |= job.method.recorded_settings()
+    method = settings.method or reference_to(own) or f"<{own.__name__}>"
+    return to_toml(method, settings.model_copy(update=changes))
+
+
+def _given(job: Job) -> dict[str | None, Any]:
+    return {None: job.settings.data} | job.settings.eval
+
+
+def _copies(job: Job) -> dict[str | None, Path]:
+    """Where the run keeps the rows that were only in memory."""
+    return {
+        name: Path(job.settings.out, DATA, f"eval-{number}.jsonl" if number else "train.jsonl")
+        for number, (name, source) in enumerate(_given(job).items())
+        if not isinstance(source, str)
+    }

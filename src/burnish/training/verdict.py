@@ -19,9 +19,12 @@ def summarise(job: Job, run: Run, progress: Progress) -> Summary:
     state, (goal, higher) = job.method.state, next(iter(job.method.goals.items()))
     outcomes = [
         Outcome(
-            f"Held-out {goal}{f' on {name}' * bool(name)}", higher, first.scores, progress.latest[name].scores
+            f"Held-out {goal}{f' on {name}' * bool(name)}",
+            higher,
+            progress.before[name].scores if name in progress.before else [],
+            latest.scores,
         )
-        for name, first in progress.before.items()
+        for name, latest in progress.latest.items()
     ]
     paths = {"model": run.final}
     if state.best_global_step not in (None, state.global_step):
