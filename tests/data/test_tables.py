@@ -75,7 +75,7 @@ def test_spreadsheet_habits(read, text):
         ("a.csv", "prompt\n", "no rows"),
         ("a.csv", b"PK\x03\x04", "workbook"),
         ("a.jsonl", LINES + '\n{"prompt": "cut', "a.jsonl line 4 is not valid JSON"),
-        ("a.jsonl", json.dumps(ROWS), "JSON list"),
+        ("a.jsonl", LINES + "[1]", "line 3 is not a JSON object"),
         ("a.jsonl", LINES + '{"answer": 1}', "line 3 has no column 'prompt'"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "given twice"),
         ("a.jsonl", '{"prompt": "\\ud83d"}', "half of a Unicode character"),

@@ -6,6 +6,7 @@ from burnish.data.messages import prompt_text
 from burnish.data.order import Order
 from burnish.data.rendering import Renderer
 from burnish.data.shapes import PAIRS, PROMPTS, TARGETS, Shape
+from burnish.data.sources import absolute_source
 from burnish.data.table import Row, Table
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Row",
     "Shape",
     "Table",
+    "absolute_source",
     "open_table",
     "overlap",
     "prompt_text",

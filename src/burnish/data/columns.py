@@ -8,11 +8,17 @@ from collections.abc import Collection, Iterable, Mapping
 from burnish.errors import InputError
 
 _SPACING = re.compile(r"[\s_\-\u200b\ufeff]+")
+_LONGEST_NAME = 1000
 
 
 def loose(name: str) -> str:
     """A column name without its case and spacing."""
     return _SPACING.sub("", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def count_named(found: Iterable[str], wanted: Iterable[str]) -> int:
+    """How many of the wanted columns are among those found, in any case and spacing."""
+    return len({loose(name) for name in found if len(name) < _LONGEST_NAME} & set(map(loose, wanted)))
 
 
 def match_columns(
@@ -34,7 +40,7 @@ def _find(name: str, found: Collection[str], where: str) -> str | None:
     matches = [column for column in found if loose(column) == loose(name)]
     if len(matches) > 1:
         raise InputError(
-            f"{where}: the columns {_listed(matches)} could each be {name!r}. Rename or remove all but one."
+            f"{where}: the columns {listed(matches)} could each be {name!r}. Rename or remove all but one."
         )
     return matches[0] if matches else None
 
@@ -48,10 +54,10 @@ def missing_column(
     likely = [column for column in unused if loose(column) not in {"id", "index", "answer"}]
     example = shlex.quote(f"{name}={next(iter(likely or unused), 'NAME')}")
     return InputError(
-        f"{where} has no column {sought}{reason}. Columns found: {_listed(found)}. "
+        f"{where} has no column {sought}{reason}. Columns found: {listed(found)}. "
         f"If it goes by another name, give that name, as in --column {example}"
     )
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names)) or "none"

@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from burnish.data.messages import Message, Prompt
+from burnish.data.messages import Prompt, before_last_reply
 
 _LAST_TURN = re.compile(r".*\n\nAssistant:", re.DOTALL)
-_WHOLE_SENTENCES = re.compile(r".*[\n.?!:=。？！]", re.DOTALL)
+_WHOLE_SENTENCES = re.compile(r".*[\n.?!:=\u3002\uff1f\uff01]", re.DOTALL)
 
 
 def prompt_hash(cells: Mapping[str, Any], layout: Collection[str]) -> int:
@@ -26,20 +26,16 @@ def _implied_prompt(cells: Mapping[str, Any], layout: Collection[str]) -> Prompt
     if "chosen" in layout and "rejected" in layout:
         return _shared_opening(cells["chosen"], cells["rejected"])
     if "messages" in layout:
-        return _before_last_reply(cells["messages"])
+        return before_last_reply(cells["messages"])
     return "\0".join(str(cells[column]) for column in layout)
 
 
 def _shared_opening(chosen: Prompt, rejected: Prompt) -> Prompt:
     if not isinstance(chosen, str):
-        return _before_last_reply(chosen)
+        return before_last_reply(chosen)
     if not isinstance(rejected, str):
-        return _before_last_reply(rejected)
+        return before_last_reply(rejected)
     # The replies may begin alike by chance, so the shared text is cut back to where a reply could start.
-    shared = os.path.commonprefix([chosen, rejected])
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (texts, not paths)
     opening = _LAST_TURN.match(shared) or _WHOLE_SENTENCES.match(shared)
     return opening[0] if opening else "\0".join(sorted([chosen, rejected]))
-
-
-def _before_last_reply(messages: list[Message]) -> list[Message]:
-    return messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages

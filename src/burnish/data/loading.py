@@ -1,17 +1,24 @@
 """Reads a source once, checks every row against a shape, and keeps the result as a table."""
 
 import json
+import logging
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.data.columns import match_columns, missing_column
+from burnish.data.columns import listed, match_columns, missing_column
+from burnish.data.dialects import DIALECT_COLUMNS, Derived, derive_columns
 from burnish.data.identity import prompt_hash
+from burnish.data.limits import check_columns, too_deep
 from burnish.data.messages import CellError, parse_message_list
 from burnish.data.shapes import Layout, Shape
-from burnish.data.sources import Source, Stream, open_stream
+from burnish.data.sources import Source, open_stream
+from burnish.data.stream import Stream
 from burnish.data.table import RowStore, Table
-from burnish.errors import InputError
+from burnish.errors import BurnishError, InputError
+
+logger = logging.getLogger("burnish")
 
 
 def open_table(
@@ -22,21 +29,28 @@ def open_table(
     required: Mapping[str, str] = {},
     name: str | None = None,
 ) -> Table:
-    """Read and check every row of a file, a list of dicts or a `datasets.Dataset`.
+    """Read and check every row of a file, a data set, a list of dicts or a `datasets.Dataset`.
 
     `renames` maps a wanted column to the source's name for it. `required` maps further columns that
     must exist to who needs them. `name` stands for the source in messages.
     """
     wanted = tuple(dict.fromkeys([*shape.columns, *renames, *required]))
-    stream = open_stream(source, name, (*wanted, *renames.values()))
+    stream = open_stream(source, name, (*wanted, *renames.values(), *DIALECT_COLUMNS))
     checker = _RowChecker(stream, shape, wanted, renames)
-    store = RowStore(stream.unit)
+    store = RowStore(stream.where)
     for number, record in stream.records:
         cells, layout = checker.check(number, record)
         try:
             store.append(number, cells, prompt_hash(cells, layout))
-        except (ValueError, TypeError, RecursionError) as error:
+        except RecursionError:
+            raise too_deep(stream.where(number)) from None
+        except (ValueError, TypeError) as error:
             raise _unstorable(cells, error, stream.where(number)) from None
+        except OSError as error:
+            raise BurnishError(
+                f"Cannot keep the rows of {stream.name} in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder."
+            ) from error
     checker.check_renames_agree()
     if not store:
         raise InputError(f"{stream.name} has no rows. Give it at least one.")
@@ -51,6 +65,7 @@ class _Plan:
     """How to read the records that have one set of keys."""
 
     origins: dict[str, str]
+    derived: dict[str, Derived]
     layout: Layout
 
 
@@ -71,12 +86,13 @@ class _RowChecker:
             plan = self._plans[keys] = self._make_plan(keys, self._stream.where(number))
         cells = {column: record[origin] for column, origin in plan.origins.items()}
         for column, normalise in plan.layout.items():
-            cell = cells[column]
+            derived = plan.derived.get(column)
             try:
-                cells[column] = normalise(parse_message_list(cell) if self._stream.text_only else cell)
+                cell = derived.make(record) if derived else cells[column]
+                cells[column] = normalise(parse_message_list(cell) if self._stream.lists_as_text else cell)
             except CellError as error:
-                where = self._stream.where(number)
-                raise InputError(f"{where}: column {plan.origins[column]!r} {error}") from None
+                origin = derived.origin if derived else plan.origins[column]
+                raise InputError(f"{self._stream.where(number)}: column {origin!r} {error}") from None
         return cells, plan.layout
 
     def check_renames_agree(self) -> None:
@@ -92,13 +108,31 @@ class _RowChecker:
     def _make_plan(self, keys: tuple[str, ...], where: str) -> _Plan:
         origins = match_columns(keys, self._wanted, self._renames, where)
         self.found.update(dict.fromkeys(keys))
-        self.columns.update(dict.fromkeys(origins))
-        layout = self._shape.recognise(origins)
-        if missing := [column for column in layout if column not in origins]:
+        check_columns(len(self.found), where)
+        derived = self._derive(keys, origins)
+        if "messages" in derived:  # It says all that its origin did, so the row is not kept twice.
+            origins = {column: old for column, old in origins.items() if old != derived["messages"].origin}
+        if derived and not derived.keys() <= self.columns.keys():
+            sources = listed(each.origin for each in derived.values())
+            logger.info("%s: %s made from %s.", self._stream.name, listed(derived), sources)
+        columns = dict.fromkeys([*derived, *origins])
+        self.columns.update(columns)
+        layout = self._shape.recognise(columns)
+        if missing := [column for column in layout if column not in columns]:
             lacking = [column for column in missing if column != "prompt"] or missing
             error = missing_column(lacking[0], keys, self._renames, where)
             raise InputError(f"{self._shape.summary} {error}".lstrip())
-        return _Plan(origins, layout)
+        return _Plan(origins, derived, layout)
+
+    def _derive(self, keys: tuple[str, ...], origins: Mapping[str, str]) -> dict[str, Derived]:
+        """A prompt that the source has, or a layout that --column picks, comes before another's layout."""
+        accepted = self._shape.columns
+        own = {"prompt", "messages", *({"text"} & self._renames.keys())}
+        if any(column in origins and column in accepted for column in own):
+            return {}
+        derived = {name: each for name, each in derive_columns(keys, accepted).items() if name not in origins}
+        layout = self._shape.recognise([*derived, *origins])
+        return {column: each for column, each in derived.items() if column in layout}
 
 
 def _unstorable(cells: Mapping[str, Any], error: Exception, where: str) -> InputError:
@@ -112,6 +146,6 @@ def _unstorable(cells: Mapping[str, Any], error: Exception, where: str) -> Input
                 f"{where}: column {column!r} holds NaN or infinity, which JSON cannot hold. "
                 "Write null (None in Python) for a missing value."
             )
-        except (TypeError, RecursionError):
+        except TypeError:
             break
     return InputError(f"{where} cannot be saved as JSON ({error}). Use text, numbers, lists and dicts.")

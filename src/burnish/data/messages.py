@@ -3,14 +3,26 @@
 import ast
 import json
 import re
-from typing import Any
+from typing import Any, cast
 
 Message = dict[str, Any]
 Prompt = str | list[Message]
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool"}
-_MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{.*?["'“](role|content)["'”]\s*:""", re.DOTALL)
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bard": "assistant",
+    "bing": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+}
+_MESSAGE_LIST_START = re.compile(
+    r"""\s*\[\s*\{.*?["'“]((role|content)["'”]\s*:|from["']\s*:\s*["'](human|gpt|system|user))""", re.DOTALL
+)
 
 
 class CellError(ValueError):
@@ -46,10 +58,10 @@ def reply(cell: Any) -> Prompt:
     ]
 
 
-def conversation(cell: Any) -> Prompt:
+def conversation(cell: Any) -> list[Message]:
     if isinstance(cell, str) and cell.strip():
         raise CellError(f"holds text. It must be a list of messages such as [{_EXAMPLE}].")
-    return text_or_messages(cell)
+    return cast(list[Message], text_or_messages(cell))
 
 
 def plain_text(cell: Any) -> Prompt:
@@ -58,7 +70,17 @@ def plain_text(cell: Any) -> Prompt:
     return text_or_messages(cell)
 
 
+def is_message(item: Any) -> bool:
+    return isinstance(item, dict) and ({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys())
+
+
+def before_last_reply(messages: list[Message]) -> list[Message]:
+    return messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
+
+
 def _message(item: Any, number: int) -> Message:
+    if isinstance(item, dict) and item.get("role") is None and isinstance(item.get("from"), str):
+        item = _from_sharegpt(item, number)
     if not isinstance(item, dict) or not isinstance(item.get("role"), str) or not item["role"].strip():
         raise CellError(f"has no role in message {number}: {item!r:.60}. Write messages as {_EXAMPLE}.")
     # Arrow gives every message the keys of all the others, filled with None.
@@ -74,13 +96,22 @@ def _message(item: Any, number: int) -> Message:
     return {"role": message["role"]} | message | {"content": content}
 
 
+def _from_sharegpt(item: Message, number: int) -> Message:
+    speaker = item["from"].strip().lower()
+    role = _SHAREGPT_ROLES.get(speaker, speaker)
+    if role not in _STANDARD_ROLES:
+        raise CellError(f"has message {number} from {item['from']!r:.60}. Use 'human', 'gpt' or 'system'.")
+    rest = {key: value for key, value in item.items() if key not in ("from", "value")}
+    return rest | {"role": role, "content": item.get("value")}
+
+
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def parse_message_list(cell: str) -> Any:
+def parse_message_list(cell: Any) -> Any:
     """The message list written in a spreadsheet cell, or the cell itself if it is ordinary text."""
-    if not _MESSAGE_LIST_START.match(cell) or not cell.rstrip().endswith(("]", "}")):
+    if not (isinstance(cell, str) and _MESSAGE_LIST_START.match(cell) and cell.rstrip().endswith(("]", "}"))):
         return cell
     try:
         return json.loads(cell, strict=False)

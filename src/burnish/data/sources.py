@@ -1,59 +1,81 @@
 """Turns any kind of source into one stream of numbered records."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from burnish.data.delimited import read_csv
-from burnish.data.jsonl import read_jsonl
+from burnish.data.files import READERS, reader_for
+from burnish.data.hub import read_data_set
+from burnish.data.limits import too_deep
+from burnish.data.stream import Records, Stream
 from burnish.errors import InputError
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
-Records = Iterator[tuple[int, dict[str, Any]]]
 
-
-@dataclass(frozen=True)
-class _Format:
-    # Takes the file, its name for messages, and the column names by which to know a header.
-    read: Callable[[Path, str, Collection[str]], Records]
-    text_only: bool
-
-
-_JSONL = _Format(read_jsonl, text_only=False)
-_CSV = _Format(read_csv, text_only=True)
-_FORMATS = {".jsonl": _JSONL, ".ndjson": _JSONL, ".csv": _CSV, ".tsv": _CSV}
-
-
-@dataclass(frozen=True)
-class Stream:
-    name: str
-    unit: str  # What a record's number counts: "line" or "row".
-    records: Records
-    text_only: bool  # A message list can only be there as text in a cell.
-
-    def where(self, number: int) -> str:
-        return f"{self.name} {self.unit} {number}"
+_HUB = "hf:"
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.:-]+")
 
 
 def open_stream(source: Source, name: str | None, wanted: Collection[str]) -> Stream:
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        if (file_format := _FORMATS.get(path.suffix.lower())) is None:
-            cause = "is not of a known type" if path.exists() else "does not exist"
-            raise InputError(f"{path} {cause}. Give a data file that ends in one of {', '.join(_FORMATS)}.")
-        name = name or path.name
-        return Stream(name, "line", file_format.read(path, name, wanted), file_format.text_only)
+        return _open_named(os.fspath(source), name, wanted)
     name = name or "data"
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         raise InputError(
             f"{name} is of type {type(source).__name__}. Give a path, a list of dicts or one "
             'datasets.Dataset, such as dataset["train"].'
         )
-    return Stream(name, "row", _read_memory(source, name), text_only=False)
+    return Stream(name, "row", _read_memory(source, name))
+
+
+def absolute_source(source: str) -> str:
+    """The same source, named so that it is found from any directory."""
+    if source.startswith(_HUB):
+        return source
+    path, choices = _path_and_choices(source)
+    return ":".join([str(path.resolve()), *choices])
+
+
+def _open_named(source: str, name: str | None, wanted: Collection[str]) -> Stream:
+    if source.startswith(_HUB):
+        place, *choices = source.removeprefix(_HUB).split(":")
+        return read_data_set(place, choices, name or source, wanted)
+    path, choices = _path_and_choices(source)
+    reader = reader_for(path.name)
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        on_hub = not reader and _HUB_NAME.fullmatch(source)
+        hint = f" For a data set on the Hugging Face Hub, write {_HUB}{source}" if on_hub else ""
+        raise InputError(
+            f"{path} does not exist. Check the path; it is looked for from {Path.cwd()}.{hint}"
+        ) from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {str(error.strerror).lower()}.") from None
+    if path.is_dir():
+        folder = path.resolve()
+        return read_data_set(str(folder), choices, name or ":".join([folder.name, *choices]), wanted)
+    if not path.is_file():
+        raise InputError(f"{path} is a stream, which a resumed run could not read again. Save it as a file.")
+    if reader is None:
+        raise InputError(
+            f"{path} is not of a known type. Give a data file that ends in one of {', '.join(READERS)}, "
+            "with or without .gz."
+        )
+    return reader(path, name or path.name, wanted)
+
+
+def _path_and_choices(source: str) -> tuple[Path, list[str]]:
+    """A folder may be followed by a config and a split, each after a colon."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown user)
+    stem, *choices = path.name.split(":")
+    if choices and not os.path.lexists(path) and (folder := path.parent / stem).is_dir():
+        return folder, choices
+    return path, []
 
 
 def _read_memory(rows: Iterable[Any], name: str) -> Records:
@@ -67,7 +89,9 @@ def _read_memory(rows: Iterable[Any], name: str) -> Records:
         for column, cell in row.items():
             try:
                 record[_key(column)] = _plain(cell)
-            except (TypeError, RecursionError) as error:
+            except RecursionError:
+                raise too_deep(f"{name} row {number}") from None
+            except TypeError as error:
                 raise InputError(
                     f"{name} row {number}: column {column!r} cannot be saved as JSON with the run ({error}). "
                     "Convert it to text, numbers, lists and dicts, or drop the column."

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from burnish.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS, is_too_deep, too_deep, too_long
 
 _MEMORY_BYTES = 32 << 20
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
@@ -30,8 +32,8 @@ class Row:
 class RowStore:
     """Rows by index. Past 32 MiB they move to a temporary file, leaving 24 bytes a row in memory."""
 
-    def __init__(self, unit: str) -> None:
-        self.unit = unit
+    def __init__(self, where: Callable[[int], str]) -> None:
+        self.where = where
         self.numbers = array("q")
         self.prompt_hashes = array("Q")
         self._offsets = array("q", [0])
@@ -42,10 +44,14 @@ class RowStore:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def append(self, number: int, cells: Mapping[str, Any], prompt_hash: int) -> None:
+    def append(self, number: int, cells: dict[str, Any], prompt_hash: int) -> None:
         """Add a row, before any is read. Raises ValueError or TypeError for what JSON cannot hold."""
         # Sorted and without None, so that equal rows are equal bytes however they were written.
         record = _encode({name: cells[name] for name in sorted(cells) if cells[name] is not None})
+        if len(record) > MAX_ROW_CHARACTERS:
+            raise too_long(self.where(number))
+        if record.count("[") + record.count("{") > MAX_NESTING and is_too_deep(cells):
+            raise too_deep(self.where(number))
         self._offsets.append(self._offsets[-1] + self._file.write(record.encode()))
         self.numbers.append(number)
         self.prompt_hashes.append(prompt_hash)
@@ -72,7 +78,7 @@ class Table:
     def __getitem__(self, position: int) -> Row:
         index = self._indices[position]
         cells = json.loads(self._store.read(index).decode())
-        where = f"{self.name} {self._store.unit} {self._store.numbers[index]}"
+        where = self._store.where(self._store.numbers[index])
         return Row(index, where, {name: cells.get(name) for name in self.columns})
 
     def __iter__(self) -> Iterator[Row]:

@@ -1,0 +1,80 @@
+"""Reads a data set on the Hugging Face Hub, or a folder laid out like one, through `datasets`."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from burnish.data.arrow import arrow_records, import_extra, readable_columns
+from burnish.data.columns import listed
+from burnish.data.files import reader_for
+from burnish.data.stream import Stream
+from burnish.errors import InputError
+
+logger = logging.getLogger("burnish")
+
+_TEXT_BUILDERS = ("csv", "json", "text")
+
+
+def read_data_set(place: str, choices: list[str], name: str, wanted: Collection[str]) -> Stream:
+    """`choices` holds a config, a split, both in that order, or neither."""
+    datasets = import_extra("datasets", "datasets", name)
+    if len(choices) > 2:
+        raise InputError(f"{name} has too many parts. Write NAME:SPLIT, NAME:CONFIG or NAME:CONFIG:SPLIT.")
+    with _explained(name):
+        if any(Path(place, mark).is_file() for mark in ("dataset_dict.json", "state.json")):
+            saved = datasets.load_from_disk(place)
+            splits = saved if isinstance(saved, Mapping) else {"train": saved}
+            return _read_arrow(splits[_split(splits, choices, name)], name, wanted)
+        config = None
+        if len(choices) == 2 or (choices and choices[0] in datasets.get_dataset_config_names(place)):
+            config, *choices = choices
+        builder = datasets.load_dataset_builder(place, config)
+        split = _split(builder.config.data_files, choices, name)
+        files = list(builder.config.data_files[split])
+        if builder.name in _TEXT_BUILDERS and all(map(reader_for, files)):
+            # `datasets` would guess at types in these, and read the answer 007 as 7.
+            return _read_files(files, datasets.DownloadManager().download(files), name, wanted)
+        return _read_arrow(datasets.load_dataset(place, config, split=split), name, wanted)
+
+
+def _split(splits: Collection[str], choices: list[str], name: str) -> str:
+    known = list(map(str, splits))
+    split = ":".join(choices) or (known[0] if len(known) == 1 else "train")
+    if split not in known:
+        raise InputError(f"{name} has no split {split!r}. Name one of {listed(known)} after a colon.")
+    if not choices and len(known) > 1:
+        logger.info("%s: reading the split 'train', of %s. Name another after a colon.", name, listed(known))
+    return split
+
+
+def _read_files(files: list[str], copies: list[str], name: str, wanted: Collection[str]) -> Stream:
+    def read(file: str, copy: str) -> Stream:
+        reader = reader_for(file)
+        assert reader
+        return reader(Path(copy), f"{name} ({Path(file).name})", wanted)
+
+    if len(files) == 1:
+        return read(files[0], copies[0])
+    rows = (record for stream in map(read, files, copies) for _, record in stream.records)
+    return Stream(name, "row", enumerate(rows, 1), lists_as_text=True)
+
+
+def _read_arrow(dataset: Any, name: str, wanted: Collection[str]) -> Stream:
+    rows = dataset.select_columns(readable_columns(dataset.features.arrow_schema, name, wanted))
+    return Stream(name, "row", arrow_records(rows.with_format(None), name), lists_as_text=True)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # `datasets` passes on the errors of the network, Arrow and pandas.
+        detail = " ".join(str(error.__cause__ or error).partition("Example of usage")[0].split())
+        raise InputError(
+            f"Cannot load the data set {name}: {detail.rstrip('.'):.400}. Write NAME, NAME:SPLIT or "
+            "NAME:CONFIG:SPLIT. For the Hub, check the network, and run `hf auth login` if it is private."
+        ) from error

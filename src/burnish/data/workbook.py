@@ -1,0 +1,150 @@
+"""Reads the table in an xlsx workbook. Every cell becomes text, as it would in a CSV file."""
+
+import warnings
+import zipfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing
+from functools import cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from burnish.data.cellformats import as_typed
+from burnish.data.columns import count_named, listed
+from burnish.data.grid import HEADER_SEARCH_ROWS, Header, Tally, possible_headers, records, warn_of_title
+from burnish.data.limits import ALWAYS_UNPACKED_BYTES, check_expansion
+from burnish.data.packing import open_seekable
+from burnish.data.stream import Records, Stream
+from burnish.errors import InputError
+
+# Empty rows and cells take no room in the file, but each takes time to pass.
+MAX_SHEET_ROWS = 1_048_576
+MAX_SHEET_CELLS = 50_000_000
+_AS_CSV = "If you trust it, save its sheet as CSV."
+
+
+class _Date(str):
+    """A cell that the spreadsheet took for a date or a time."""
+
+
+class _Fault(str):
+    """An error such as #N/A, or a formula that no spreadsheet has worked out yet."""
+
+
+def read_workbook(path: Path, name: str, wanted: Collection[str]) -> Stream:
+    return Stream(name, "row", _read(path, name, wanted), lists_as_text=True)
+
+
+def _read(path: Path, name: str, wanted: Collection[str]) -> Records:
+    with open_seekable(path) as file, ExitStack() as books:
+        try:
+            _check_archive(file, path.stat().st_size, name)
+            book = books.enter_context(closing(_load(file, results=False)))
+            # A workbook is opened for its formulas or for their results. Most need only the first.
+            results = cache(lambda: books.enter_context(closing(_load(file, results=True))))
+            sheets = (each for each in book.worksheets if each.sheet_state == "visible")
+            yield from _table({each.title: _rows(each, results, name) for each in sheets}, name, wanted)
+        except InputError:
+            raise
+        except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
+            raise InputError(
+                f"{name} cannot be read as a workbook ({error}). Save it again as .xlsx, with no password."
+            ) from None
+
+
+def _check_archive(file: IO[bytes], size: int, name: str) -> None:
+    """zipfile never reads past a part's declared size, so the declarations can be trusted."""
+    with zipfile.ZipFile(file) as archive:
+        parts = archive.infolist()
+    check_expansion(sum(part.file_size for part in parts), size, name, _AS_CSV)
+    for part in parts:
+        # These are held whole as trees, many times their size.
+        if part.filename.endswith(("styles.xml", "workbook.xml")) and part.file_size > ALWAYS_UNPACKED_BYTES:
+            raise InputError(f"{name} has {part.file_size:,} bytes in {part.filename}, too many. {_AS_CSV}")
+
+
+def _load(file: IO[bytes], results: bool) -> Any:
+    import openpyxl  # type: ignore[import-untyped]  # Slow to import, and most runs never need it.
+
+    # Its warnings are about formatting that would be lost on saving, and nothing is saved here.
+    warnings.filterwarnings("ignore", module=r"openpyxl\.")
+    return openpyxl.load_workbook(file, read_only=True, data_only=results, keep_links=False)
+
+
+def _table(sheets: dict[str, Iterator[tuple[int, list[str]]]], name: str, wanted: Collection[str]) -> Records:
+    tops = {title: list(islice(rows, HEADER_SEARCH_ROWS)) for title, rows in sheets.items()}
+    headers = {title: header for title, top in tops.items() if (header := _find_header(top, wanted))}
+    if not headers:
+        return
+    title = _choose_sheet(headers, name, wanted)
+    header, top = headers[title], tops[title]
+    if any("".join(cells).strip() for _, cells in top[: header.number - 1]):
+        warn_of_title(name, "row", header)
+    below = chain(top[header.number :], sheets[title])
+    rows = ((number, cells + [""] * (len(header.cells) - len(cells))) for number, cells in below)
+    needed, dates = [column for column in header.names if count_named([column], wanted)], Tally()
+    for number, record in records(rows, header, name, "row", "Give the column a name, or clear the cell."):
+        for column in needed:
+            if isinstance(record[column], _Fault):
+                raise InputError(
+                    f"{name} row {number}: column {column!r} holds {record[column]!r:.60}, an error or a "
+                    "formula with no saved result. Mend it or make it text, and save it from a spreadsheet."
+                )
+            if isinstance(record[column], _Date):
+                dates.add(number)
+        yield number, record
+    dates.warn(
+        name, "row", "Dates are read as 2025-03-04. If one was typed as 3/4, say, type it again as text"
+    )
+
+
+def _find_header(top: list[tuple[int, list[str]]], wanted: Collection[str]) -> Header | None:
+    def merit(row: Header) -> tuple[int, bool, int]:
+        return row.count(wanted), row.width > 1, -row.number
+
+    return max(possible_headers(top, wanted), key=merit, default=None)
+
+
+def _choose_sheet(headers: dict[str, Header], name: str, wanted: Collection[str]) -> str:
+    most = max(header.count(wanted) for header in headers.values())
+    best = [title for title, header in headers.items() if header.count(wanted) == most]
+    if most and len(best) > 1:
+        raise InputError(
+            f"{name} has several sheets that could hold the data: {listed(best)}. "
+            "Hide all but one, or save each as a file of its own."
+        )
+    return max(best, key=lambda title: headers[title].width)
+
+
+def _rows(sheet: Any, results: Callable[[], Any], name: str) -> Iterator[tuple[int, list[str]]]:
+    computed, spanned = None, 0
+    for number, row in _numbered(sheet):
+        spanned += len(row)
+        if number > MAX_SHEET_ROWS or spanned > MAX_SHEET_CELLS:
+            raise InputError(
+                f"{name} passes the limit of {MAX_SHEET_ROWS:,} rows or {MAX_SHEET_CELLS:,} cells a sheet, "
+                f"empty ones included. {_AS_CSV}"
+            )
+        cells = ["" if cell.value is None else _text(cell) for cell in row]
+        if formulas := [place for place, cell in enumerate(row) if cell.data_type == "f"]:
+            computed = computed or _numbered(results()[sheet.title])
+            same_row = next(each for reached, each in computed if reached == number)
+            for place in formulas:
+                cells[place] = _result(same_row[place], formula=cells[place])
+        yield number, cells
+
+
+def _numbered(sheet: Any) -> Iterator[tuple[int, Any]]:
+    sheet.reset_dimensions()  # Some programs write a wrong size, at which openpyxl would stop.
+    return enumerate(sheet.iter_rows(), 1)
+
+
+def _result(cell: Any, formula: str) -> str:
+    if cell.value is not None:
+        return _text(cell)
+    return "" if cell.data_type == "str" else _Fault(formula)
+
+
+def _text(cell: Any) -> str:
+    text = as_typed(cell.value, None if cell.data_type == "s" else cell.number_format)
+    return {"e": _Fault, "d": _Date}.get(cell.data_type, str)(text)
