@@ -67,7 +67,7 @@ class Trace:
         return [update for step in self.steps for update in step.updates]
 
 
-def train(settings_class, **values):
+def train(settings_class, method=None, **values):
     """Train with no evaluation, in a folder that is then thrown away."""
     steps, known, parameters = [], {}, {}
     real_step, real_update = Trainer._step, Trainer._update
@@ -111,7 +111,7 @@ def train(settings_class, **values):
     ):
         out = Path(folder, "run")
         settings = settings_class(**{"out": str(out), "device": "cpu", "dtype": "float32", **values})
-        burnish.train(settings)
+        burnish.train(settings, method=method)
         for row in _read_lines(out / "metrics.jsonl"):
             steps[row["step"] - 1].log = row
         for row in _read_lines(out / "samples.jsonl"):
@@ -136,6 +136,13 @@ def set_weights(module, weights):
 
 def stock_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def token_logps(module, sequence, temperature=1.0):
+    """Of a sequence's trained tokens, from one plain forward pass."""
+    logits = module(torch.tensor([sequence.prompt + sequence.ids])).logits[0, len(sequence.prompt) - 1 : -1]
+    logps = (logits / temperature).log_softmax(-1)[range(len(sequence.ids)), list(sequence.ids)]
+    return logps[list(sequence.scored)]
 
 
 def save_model_that_ends(folder, dtype=torch.float32, **overrides):
@@ -165,3 +172,19 @@ def given_rewards(table):
 
     data = [{"prompt": f"Say {'la ' * row}{row}", "place": row} for row in range(len(table))]
     return {"data": data, "reward": [given], "group_size": size, "batch_size": len(table)}
+
+
+REWARDS = [[0.0, 1.0, 0.25, 1.0], [0.5, 0.5, 0.5, 0.5], [-1.0, 3.0, 0.0, 0.1]]
+PAIRS = [
+    {"prompt": "Name a colour.", "chosen": "Red", "rejected": "Rather not, sorry"},
+    {"prompt": "And 2 + 2?", "chosen": "It is four.", "rejected": "It is 5"},
+    {"prompt": "Hi", "chosen": "Hello there", "rejected": "Go"},
+]
+CHATS = [
+    {"messages": [{"role": role, "content": text} for role, text in turns]}
+    for turns in (
+        [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Bye"), ("assistant", "So")],
+        [("user", "Name a colour."), ("assistant", "Red, or else blue.")],
+        [("user", "1?"), ("assistant", "2"), ("user", "3?"), ("assistant", "4"), ("user", "Thanks")],
+    )
+]

@@ -20,10 +20,7 @@ def shared_length(*sequences: list[int]) -> int:
 
 def mark_text(renderer: Renderer, prompt: str, target: str) -> Marked:
     """Tokenised as one text, which gets one end token."""
-    ids = renderer.text_ids(prompt + target)
-    end = renderer.tokenizer.eos_token_id
-    if end is not None and ids[-1:] != [end]:
-        ids.append(end)
+    ids = _through_end_token(renderer, renderer.text_ids(prompt + target), 0)
     start = max(1, shared_length(renderer.text_ids(prompt), ids[:-1]))
     return Marked(ids, [place >= start for place in range(len(ids))])
 

@@ -19,6 +19,7 @@ from burnish.training.models import Models
 class DistillMethod(OnlineMethod[Distill]):
     default_lr: ClassVar[float] = 1e-5
     shown: ClassVar[dict[str, str]] = {"reverse KL": "reverse_kl"} | OnlineMethod.shown
+    no_gradient_advice: ClassVar[str] = "The teacher gives every token the student's own probability."
 
     def __init__(self, settings: Distill, renderer: Renderer, context: int) -> None:
         super().__init__(settings, renderer, context)

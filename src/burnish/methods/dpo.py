@@ -1,5 +1,7 @@
 """DPO (Rafailov et al., 2023), with the losses of IPO, SLiC's hinge, SimPO and ORPO."""
 
+import zlib
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
@@ -57,23 +59,27 @@ class DPOMethod(PairMethod[DPO]):
         return loss - settings.sft_coef * batch.by_group(batch["sft_share"] * token_logp)
 
     def add_reference_logps(self, groups: list[Group], reference: LanguageModel) -> None:
-        """Computed when a row is first used, and kept for later epochs. NaN marks those still to come."""
+        """Computed when a row is first used, and kept for as long as the row comes to the same tokens."""
 
         def fill(batch: Batch) -> None:
             for each, logp in zip(batch.completions, batch.sum(reference.logps(batch)).tolist(), strict=True):
                 each["reference_logp"] = logp
 
-        key, rows = f"reference_logps/{groups[0].split}", [group.row.index for group in groups if group.row]
-        known = self.memory.get(key, torch.empty(0, 2, device="cpu"))
-        if max(rows) >= len(known):
-            known = self.memory[key] = pad(known, (0, 0, 0, max(rows) + 1 - len(known)), value=torch.nan)
-        new = {row: group for row, group in zip(rows, groups, strict=True) if known[row].isnan().any()}
-        self.annotate(list(new.values()), fill, "reference")
-        for row, group in zip(rows, groups, strict=True):
-            for side, each in enumerate(group.completions):
-                if row in new:
-                    known[row, side] = each.columns["reference_logp"]
-                each["reference_logp"] = float(known[row, side])
+        key = f"reference_logps/{groups[0].split}"
+        places = {group: (group.row.index, _checksum(group)) for group in groups if group.row}
+        # One line a row: the checksum, then each side's log-prob. A run can be resumed on changed data.
+        known = self.memory.get(key, torch.empty(0, 3, dtype=torch.float64, device="cpu"))
+        if (missing := max(places.values())[0] + 1 - len(known)) > 0:
+            known = self.memory[key] = pad(known, (0, 0, 0, missing), value=-1)
+        new = [group for group, (row, checksum) in places.items() if known[row, 0] != checksum]
+        self.annotate(new, fill, "reference")
+        for group in new:
+            row, checksum = places[group]
+            logps = [each.columns["reference_logp"] for each in group.completions]
+            known[row] = known.new_tensor([checksum, *logps])
+        for group, (row, _) in places.items():
+            for each, logp in zip(group.completions, known[row, 1:].tolist(), strict=True):
+                each["reference_logp"] = logp
 
     def logps(self, batch: Batch) -> tuple[Tensor, ...]:
         """Each token's log-probability, and the mean of its logits."""
@@ -93,3 +99,8 @@ class DPOMethod(PairMethod[DPO]):
             )
         self.metrics.mean("rewards/margins", margin)
         self.metrics.mean("rewards/accuracies", margin > 0)
+
+
+def _checksum(group: Group) -> int:
+    sides = [(each.ids, each.trainable) for each in group.completions]
+    return zlib.crc32(repr((group.prompt, sides)).encode())

@@ -97,9 +97,11 @@ class OfflineMethod(Method[S]):
                 yield sample_row(group, each, self.shown_prompt(group)) | {"given": True}
 
     def shown_prompt(self, group: Group) -> Any:
+        """The prompt as the row has it, or as it is read where the row has none."""
         assert group.row
         columns = group.row.columns
-        if isinstance(turns := columns.get("messages"), list):
+        # Preference data often has a `messages` column too, which is not what is trained on.
+        if "messages" in self.shape.columns and (turns := columns.get("messages")):
             answered = next(n for n, turn in enumerate(turns) if n and turn["role"] == "assistant")
             return turns[:answered]
         return columns.get("prompt") or self.renderer.decode(group.prompt)

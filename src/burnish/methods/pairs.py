@@ -41,7 +41,7 @@ class PairMethod(OfflineMethod[S]):
         prompt, *replies = _prompt_and_replies(row)
         group = self.as_group([self.mark(prompt, reply, row) for reply in replies])
         if len(group.completions) < 2 or group.completions[0].ids == group.completions[1].ids:
-            if group.completions[0].truncated:
+            if any(each.truncated for each in group.completions):
                 raise UnusableRow(f"has sides that differ only past {self.max_length} tokens", "truncated")
             raise UnusableRow("has sides that come to the same tokens", "equal")
         return group

@@ -24,7 +24,11 @@ class PPOMethod(RLHFMethod[PPO]):
         super().load(models)
         name, lr = self.settings.critic, self.settings.critic_lr
         self.critic = models.scorer(name, "critic", lr) if name else None
-        if not self.critic:
+        if self.critic:
+            # The critic reads every sampled id, so padding that only the policy's vocabulary has is left out.
+            for model in filter(None, (self.policy, self.reference)):
+                model.head.width = self.critic.backbone.config.vocab_size
+        else:
             head = nn.Linear(self.policy.state_size, 1, device="cpu")
             for parameter in head.parameters():
                 nn.init.zeros_(parameter)

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from burnish.config.offline import RewardModel
-from burnish.data import Row
+from burnish.data import Renderer, Row
 from burnish.data.messages import Prompt
 from burnish.data.targets import Marked, exchange_ids, shared_length
+from burnish.errors import InputError
 from burnish.groups import Batch, Group
 from burnish.methods.pairs import PairMethod, is_plain_text
 from burnish.model import hub
@@ -18,6 +19,10 @@ from burnish.training.models import Models
 
 class RewardModelMethod(PairMethod[RewardModel]):
     default_lr: ClassVar[float] = 1e-5
+
+    def __init__(self, settings: RewardModel, renderer: Renderer, context: int) -> None:
+        # RoBERTa and its kin have more positions than they read tokens, and only the tokenizer says so.
+        super().__init__(settings, renderer, min(context, int(renderer.tokenizer.model_max_length)))
 
     @classmethod
     def load_config(cls, name: str, trust_remote_code: bool) -> Any:
@@ -34,6 +39,11 @@ class RewardModelMethod(PairMethod[RewardModel]):
 
     def mark(self, prompt: Prompt, reply: Prompt, row: Row) -> Marked:
         renderer = self.renderer
+        if self.settings.raw_prompts and not (isinstance(prompt, str) and isinstance(reply, str)):
+            raise InputError(
+                f"{row.where} holds messages, which need the chat template, and with --raw-prompts the "
+                "reward model is saved without one. Drop --raw-prompts."
+            )
         if is_plain_text(row):
             ids, asked = renderer.text_ids(f"{prompt}{reply}"), renderer.text_ids(str(prompt))
         else:
