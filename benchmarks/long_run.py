@@ -57,6 +57,5 @@ if __name__ == "__main__":
     for step, size in by_step.items():
         print(f"step {step:>6}  {size:7.1f} MB")
     (first, low), *_, (last, high) = by_step.items()
-    print(
-        f"{high - low:+.1f} MB from step {first} to {last}: {(high - low) / (last - first) * 1e3:.1f} kB a step"
-    )
+    rate = (high - low) / (last - first) * 1e3
+    print(f"{high - low:+.1f} MB from step {first} to {last}: {rate:.1f} kB a step")

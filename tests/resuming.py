@@ -24,7 +24,7 @@ def jobs(model):
         "grpo-lora": (burnish.GRPO, online | {"kl_coef": 0.1, "lora_rank": 2, "resample": 1}),
         "ppo": (burnish.PPO, online | {"kl_target": 0.01, "kl_horizon": 10, "lr_schedule": "cosine"}),
         "ppo-critic": (burnish.PPO, online | {"critic": model, "lora_rank": 2}),
-        "rloo": (burnish.RLOO, online | {"reward": ["regex:[a-m]", f"{GRADERS}:luck"], "reward_workers": 2}),
+        "rloo": (burnish.RLOO, online | {"reward": ["regex:[a-m]", f"{GRADERS}:luck"], "reward_workers": 1}),
         "distill": (burnish.Distill, online | {"teacher": model, "estimator": "full"}),
         "dpo": (burnish.DPO, pairs),
         "dpo-lora": (burnish.DPO, pairs | {"lora_rank": 2, "lr_schedule": "linear"}),
