@@ -16,3 +16,14 @@ def tiny_model(tmp_path_factory):
     from tiny import save_tiny_model
 
     return str(save_tiny_model(tmp_path_factory.mktemp("tiny-llama")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def leave_report():
+    """A report takes longer than a tiny run, so runs leave none. Yields the real function, to put back."""
+    from burnish.training import reporting
+
+    real = reporting.leave_report
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reporting, "leave_report", lambda run: None)
+        yield real

@@ -21,6 +21,7 @@ from burnish.training.job import Job, prepare
 from burnish.training.loop import Trainer
 from burnish.training.method import Method
 from burnish.training.models import Models
+from burnish.training.reporting import reported
 
 log = logging.getLogger("burnish")
 
@@ -38,7 +39,7 @@ def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
     with locked(run):
         require_unused(run)  # Another run may have come and gone since the first look.
         with _loaded(job) as models:
-            return Trainer(job, models, display).train()
+            return reported(run, Trainer(job, models, display).train)
 
 
 def go_on(settings: Settings, method: MethodClass, display: Display, allow_changed_data: bool) -> Summary:
@@ -61,7 +62,7 @@ def go_on(settings: Settings, method: MethodClass, display: Display, allow_chang
         with _loaded(job, start) as models:
             for folder in damaged:
                 set_aside(folder)
-            return Trainer(job, models, display, start).train()
+            return reported(run, Trainer(job, models, display, start).train)
 
 
 @contextlib.contextmanager

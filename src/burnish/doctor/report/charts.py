@@ -34,13 +34,14 @@ STYLE: dict[str, object] = {
     "axes.axisbelow": True,
     "grid.color": "#88888830",
     "xtick.color": "#88888880",
+    "xtick.labelcolor": "black",
     "ytick.left": False,
     "ytick.major.pad": 1,
 }
 MOST_DOTS, MOST_WITHOUT_TREND, MOST_LANES = 30, 120, 6
 LANE = 0.085
 """The height of a finding's bar above the curves, as a share of the axes."""
-LARGEST = 1e100
+LARGEST = 1e50
 """Beyond it the arithmetic of an axis can overflow."""
 WIDE_RANGE = 300
 
@@ -110,7 +111,7 @@ def _scale(axes: Axes, key: str, lines: Sequence[Line]) -> list[str]:
         if values.min() > 1 / LARGEST:
             axes.set_yscale("log")
         else:
-            axes.set_yscale("symlog", linthresh=10 ** math.floor(math.log10(typical)))
+            axes.set_yscale("symlog", linthresh=10.0 ** math.floor(math.log10(typical)))
         return ["log scale"]
     return []
 
@@ -173,7 +174,7 @@ def _mark(axes: Axes, mark: Mark, lane: int, last_step: int, shaded: bool) -> No
     first, last, height = mark.finding.first_step, mark.finding.last_step, 1 - LANE * (lane + 0.5)
     above = axes.get_xaxis_transform()
     if shaded and last - first < 0.9 * last_step:  # To shade the whole run would point at nothing.
-        axes.axvspan(first, last, ymax=height, facecolor=f"{mark.colour}16", edgecolor="none", zorder=0)
+        axes.axvspan(first, last, ymax=height, facecolor=(mark.colour, 0.09), edgecolor="none", zorder=0)
         for step in {first, last}:
             axes.axvline(step, ymax=height, color=mark.colour, lw=0.6, alpha=0.45, zorder=0)
     axes.plot([first, last], [height] * 2, color=mark.colour, lw=2, solid_capstyle="butt", transform=above)

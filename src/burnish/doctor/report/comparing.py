@@ -14,11 +14,11 @@ NO_SETTINGS = ("format", "out")
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
-    """The fewest last parts of each path that tell it from the others."""
+    """A file's name or a folder's last two, and more where that is needed to tell it from the others."""
     places = [_place(path) for path in paths]
 
     def name(place: tuple[str, ...]) -> str:
-        length = 2 if place[-1].startswith("checkpoint-") else 1
+        length = 1 if place[-1].endswith((".json", ".jsonl")) else 2
         while any(other != place and other[-length:] == place[-length:] for other in places):
             length += 1
         return str(Path(*place[-length:]))
@@ -28,9 +28,9 @@ def short_names(paths: Sequence[str]) -> list[str]:
 
 def settings_of(log: Log) -> dict[str, str]:
     """A burnish run's settings, or the few that any log gives away."""
-    if log.settings:
-        return _flat({key: value for key, value in log.settings.items() if key not in NO_SETTINGS})
     settings = {"method": log.method, "steps": str(log.max_steps or log.last_step)}
+    if log.settings:
+        return settings | _flat({key: value for key, value in log.settings.items() if key not in NO_SETTINGS})
     if "learning_rate" in log.series and (rates := log.series["learning_rate"].finite()):
         settings["lr"] = f"{rates.values.max():.3g}"
     return settings
