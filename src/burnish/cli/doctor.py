@@ -20,7 +20,7 @@ NARROWEST, WIDEST = 40, 100
 
 
 def doctor(
-    *paths: Annotated[str, Parameter(name="PATH")],
+    *paths: Annotated[str, Parameter(name="PATH", allow_leading_hyphen=True)],
     as_json: Annotated[bool, Parameter(name="--json", negative="", show_default=False)] = False,
     fail_on: Annotated[Literal["error", "warning", "never"], Parameter(metavar="LEVEL")] = "error",
 ) -> int:
@@ -37,6 +37,9 @@ def doctor(
     """
     if not paths:
         raise InputError(f"No log is named. {EXPECTED}")
+    for path in paths:
+        if path.startswith("--"):
+            raise InputError(f"The doctor has no {path}. Its flags are --json and --fail-on.")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A metric's name may hold what the terminal cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     width = min(max(shutil.get_terminal_size((WIDEST, 0)).columns, NARROWEST), WIDEST)

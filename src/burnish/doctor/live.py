@@ -9,13 +9,14 @@ from burnish.doctor.signals import Signals
 from burnish.runlog.log import Log, Table
 from burnish.runlog.recognise import SIGNS, recognise
 
-FIRST_STEP = 10
+FIRST_STEP = 9
 """Before it, a model that is still learning to stop looks like one that never will."""
 MOST_ROWS_BETWEEN_LOOKS = 2000
 
 
 class Watch:
-    """Looks each time the log has grown by a tenth, at exactly that many rows.
+    """Looks each time the log has grown by a tenth, at exactly that many rows. Many looks give chance many
+    tries, so it warns only of what two looks in a row have found.
 
     What it says therefore depends on the rows alone, not on when it is called. A resumed run gives it the rows
     so far and drops the answer, and is then told what an uninterrupted run would be.
@@ -24,6 +25,7 @@ class Watch:
     def __init__(self, method: str | None = None, max_steps: int | None = None) -> None:
         self._method, self._max_steps = method if method in SIGNS else None, max_steps or None
         self._table, self._next_look = Table(), 1
+        self._suspected: set[str] = set()
         self._warned: set[str] = set()
         self.fatal: Finding | None = None
         """Why the run is beyond doubt dead, if the last `update` looked and found it so."""
@@ -34,7 +36,9 @@ class Watch:
         while self._next_look <= len(history):
             self._table.extend(history[len(self._table) : self._next_look])
             self._next_look += min(max(self._next_look // 10, 1), MOST_ROWS_BETWEEN_LOOKS)
-            findings = [finding for finding in self._look() if finding.severity != "note"]
+            seen = [finding for finding in self._look() if finding.severity != "note"]
+            findings = [finding for finding in seen if finding.fatal or finding.id in self._suspected]
+            self._suspected = {finding.id for finding in seen}
             news += [finding for finding in findings if finding.id not in self._warned]
             self._warned |= {finding.id for finding in findings}
             self.fatal = next((finding for finding in findings if finding.fatal), None)

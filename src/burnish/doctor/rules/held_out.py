@@ -55,7 +55,8 @@ def _best_before_decline(signals: Signals, goal: Goal) -> int | None:
     decline = values[best] - after[-2:].max() if goal.sign < 0 else values[best] - after[-2:].mean()
     if stderr and signals.method in REWARDED:
         noise = math.hypot(stderr.values[best], stderr.values[-1]) / math.sqrt(2)
-    elif len(values) >= 5:  # The same rows are scored each time, so only the wobble of the curve is noise.
+    elif len(values) >= (5 if goal.sign < 0 else 8):
+        # The same rows are scored each time, so only the wobble of the curve is noise.
         noise = float(np.median(np.abs(np.diff(values, 2)))) / 1.65
     elif goal.sign < 0:
         noise = stderr.values[-1] if stderr else abs(values[best]) / 50

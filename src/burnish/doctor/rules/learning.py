@@ -101,6 +101,7 @@ def no_learning(signals: Signals) -> Finding | None:
     small = abs(change.before) / 50
     if goal.sign > 0:
         small = mean(spread) / 4 if spread else noise.of_mean(1) / 2
+    small *= min(steps_in(score) / (signals.log.max_steps or 1), 1)  # Part of a run owes part of the gain.
     if not still and change.after - change.before + 2 * change.stderr > small:
         raise Unchecked("the log is too noisy to tell")
     evidence = (

@@ -116,8 +116,10 @@ def highest_spike(series: Series, factor: float) -> Spike | None:
     usual[:block] = np.inf
     spread = np.maximum(spreads[previous], 1.05 * np.median(np.abs(np.diff(logs))))
     excess = logs - usual
-    stands_out = (excess > math.log(factor)) & (excess > spread * (math.sqrt(2 * math.log(len(logs))) + 2))
-    places = np.flatnonzero(stands_out & (series.values > series.values[:3].max() / 2))
+    # Real noise has heavy tails, whose extreme grows as the logarithm of the count and not as its root.
+    stands_out = excess > np.maximum(spread * 1.5 * math.log(len(logs)), math.log(factor))
+    # A run that starts high and settles does not spike by coming part of the way back.
+    places = np.flatnonzero(stands_out & (series.values > np.median(series.values[:3]) / 2))
     if not len(places):
         return None
     top = places[np.argmax(excess[places])]

@@ -22,6 +22,7 @@ from burnish.doctor.noise import (
     start_to_end,
     window,
 )
+from burnish.doctor.rules.numerics import highest_spike
 from burnish.doctor.rules.wording import amount, found, is_long, steps_in, steps_of
 from burnish.doctor.signals import KL, LENGTH, Signals, between, need
 
@@ -62,11 +63,8 @@ def kl_blowup(signals: Signals) -> Finding | None:
     if median(last) > max(far, 10 * start) and is_above(logarithm(size), math.log(far)):
         rows = since_above(logarithm(size), math.log(far))
         evidence = f"{kl.key} went from {amount(start)} to {amount(median(end(kl)))} nats {unit}."
-    elif size.values.max() > max(10 * far, 100 * median(size)):
-        rows = size[size.values > max(far, 10 * median(size))]
-        evidence = (
-            f"{kl.key} leapt to {amount(size.values.max())} nats {unit}, from about {amount(median(size))}."
-        )
+    elif (spike := highest_spike(size, factor=100)) and spike.peak > 10 * far:
+        rows, evidence = spike.rows, str(spike)
     else:
         return None
     advice = (
