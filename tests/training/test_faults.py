@@ -43,10 +43,7 @@ def test_a_non_finite_update_is_skipped_and_reported(only_gradient, tiny_model, 
     first, second, third = (weights(tmp_path / f"checkpoint-{step}") for step in (1, 2, 3))
     assert torch.equal(first, second) and not torch.equal(second, third) and third.isfinite().all()
     printed = capsys.readouterr()
-    assert (
-        "Step 2: the loss or gradient is not finite" in printed.err
-        and "1 updates were skipped" in printed.out
-    )
+    assert "Step 2: the loss or gradient is not finite" in printed.err and "not finite: 1." in printed.out
     assert [row.get("skipped_updates", 0) for row in run.history] == [0, 1, 0]
 
 
@@ -126,7 +123,7 @@ def test_a_disk_that_fills_in_the_middle_of_a_line(tiny_model, tmp_path):
 
     def append(path, rows):
         rows = list(rows)
-        if rows[0]["step"] < 3:
+        if all(row["step"] < 3 for row in rows):
             return real(path, rows)
         with path.open("a") as file:
             file.write('{"step": 3, "spl')

@@ -68,6 +68,7 @@ class Settings(BaseModel):
     save_every: int = option(500, "Saving", "Steps between checkpoints.", gt=0)
     save_minutes: float = option(15.0, "Saving", "Minutes between checkpoints, at most.", gt=0)
     keep: int = option(2, "Saving", "Recent checkpoints to keep, beside the best.", gt=0)
+    halt: bool = option(True, "Saving", "Save and stop once the run is beyond doubt dead.")
     log_every: int = option(1, "Saving", "Steps that one row of the log covers.", gt=0)
 
     device: str = option("auto", "Machine", "auto, cpu, cuda, cuda:1 or mps.")

@@ -1,5 +1,6 @@
 """A run's progress on stderr: a few lines redrawn in place on a terminal, plain lines anywhere else."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -19,6 +20,7 @@ from burnish.display.text import duration, figure, inert, one_line
 
 SPARKS = "▁▂▃▄▅▆▇█"
 SECONDS_BETWEEN_PLAIN_LINES = 1.0
+STOPPING = "Stopping and saving. Ctrl-C again leaves at once."
 
 
 class _Stderr:
@@ -54,6 +56,7 @@ class Display(logging.Handler):
         self._figures: Mapping[str, float] = {}
         self._trend = deque[float](maxlen=20)
         self._sample: Mapping[str, Any] = {}
+        self._stopping = False
 
     def __enter__(self) -> Self:
         logger = logging.getLogger("burnish")
@@ -78,6 +81,14 @@ class Display(logging.Handler):
         self._step, self._first_step, self._steps, self._started = step, step, steps, time.monotonic()
         if self._redraws:
             self._live.start()
+
+    def stopping(self) -> None:
+        """For a signal handler, so it goes past sys.stderr, whose lock the interrupted code may hold."""
+        self._stopping = True
+        # On a terminal it takes the panel's last line: a new one would put the next redraw out of place.
+        notice = f"\r\x1b[2K{STOPPING}" if self._console.is_interactive else f"\n{STOPPING}\n"
+        with contextlib.suppress(OSError):
+            os.write(2, notice.encode())
 
     def busy(self, activity: str) -> None:
         if self._redraws:
@@ -119,4 +130,4 @@ class Display(logging.Handler):
             if key in self._sample:
                 text = one_line(self._sample[key], max(self._console.width - 8, 20))
                 lines.append(Text.assemble((f"{label}  ", "dim"), text, no_wrap=True))
-        return Group(progress, *lines)
+        return Group(progress, *lines, *[Text(STOPPING, "yellow")] * self._stopping)

@@ -28,5 +28,6 @@ def print_preview(preview: Preview) -> None:
             notes.append("unscored" if sample["reward"] is None else f"reward {figure(sample['reward'])}")
         label = f"[{', '.join(filter(None, notes))}] "
         lines.append(Text.assemble((label, "cyan"), one_line(sample["completion"], SAMPLE_WIDTH)))
-    lines.append(Text("\nNothing was trained or written."))
+    advice = "" if preview.problem else " The checks passed: drop --dry-run to train."
+    lines.append(Text(f"\nNothing was trained or written.{advice}"))
     Console(highlight=False).print(Text("\n").join(lines), soft_wrap=True)

@@ -31,16 +31,20 @@ class Summary:
     example: dict[str, str]
     remarks: list[str]
     paths: dict[str, Path]
+    doctor: list[str]
+    """The doctor's verdict, and a line for each finding."""
 
 
 def print_summary(summary: Summary) -> None:
-    lines = [Text(f"\nTrained {summary.steps} steps in {duration(summary.seconds)}.", "bold")]
+    steps = f"{summary.steps} step{'s' * (summary.steps != 1)}"
+    lines = [Text(f"\nTrained {steps} in {duration(summary.seconds)}.", "bold")]
     for outcome in summary.outcomes:
         lines += _verdict(outcome)
     if not summary.outcomes:
         advice = "Nothing was held out, so nothing shows that the model got better."
         lines.append(Text(f"{advice} Add --eval FILE or --holdout 0.1.", "yellow"))
     lines += [Text(inert(remark), "yellow") for remark in summary.remarks]
+    lines += [Text(inert(line)) for line in summary.doctor]
     for table in (
         {label: one_line(text, EXAMPLE_WIDTH) for label, text in summary.example.items()},
         summary.paths,

@@ -89,11 +89,7 @@ def require_unused(run: Run) -> None:
 def append_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     # A lone surrogate, which UTF-8 cannot hold, is written as its JSON escape.
     with path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.writelines(as_lines(rows))
-
-
-def as_lines(rows: Iterable[dict[str, Any]]) -> Iterable[str]:
-    return (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
 
 
 def read_lines(path: Path) -> Iterable[dict[str, Any]]:

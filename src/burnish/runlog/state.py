@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -26,8 +27,11 @@ class TrainerState:
     is_world_process_zero: bool = True
     log_history: list[dict[str, Any]] = field(default_factory=list)
 
-    def to_json(self) -> str:
-        """With one row of the log a line, which is quick to write and easy to read."""
+    def write(self, path: Path) -> None:
+        """With one row of the log a line, which is easy to read and needs no copy of a long log in memory."""
         head = json.dumps({**vars(self), "log_history": []}, indent=2).removesuffix("[]\n}")
-        rows = ",\n".join(f"    {json.dumps(row)}" for row in self.log_history)
-        return f"{head}[\n{rows}\n  ]\n}}\n"
+        with path.open("w", encoding="utf-8", newline="\n") as file:
+            file.write(f"{head}[")
+            for number, row in enumerate(self.log_history):
+                file.write(f"{',' * bool(number)}\n    {json.dumps(row)}")
+            file.write("\n  ]\n}\n")

@@ -23,6 +23,9 @@ COMPARED_ELSEWHERE = ("out", "data", "eval", "steps")
 def review_changes(job: Job, start: Checkpoint, allow_changed_data: bool) -> None:
     """Report every change, refuse those that cannot work, and drop what they make stale from `start`."""
     then, now = read_toml(start.config), tomllib.loads(config_text(job))
+    # A setting that burnish has gained since then is no change while it keeps its default.
+    fields = type(job.settings).model_fields.items()
+    then = {name: field.default for name, field in fields if name in now and field.default is not None} | then
     _review_settings(then, now)
     _review_length(job, start)
     stale = _review_data(job, start, allow_changed_data)

@@ -51,7 +51,7 @@ class Checkpoint:
                 save_file(shard, self.folder / RESUME / f"{kind}-{number:05}.safetensors")
         self.config.write_text(config, encoding="utf-8", errors="backslashreplace")
         (self.folder / RESUME / PROGRESS).write_text(self.progress.to_json(), encoding="utf-8")
-        (self.folder / STATE).write_text(self.state.to_json(), encoding="utf-8")
+        self.state.write(self.folder / STATE)
         write_manifest(self.folder, FORMAT)
 
 

@@ -17,11 +17,12 @@ def dry_run(job: Job) -> Preview:
     drawn = [groups[0] for _, groups in zip(range(ROWS), filter(None, usable), strict=False)]
     groups = method.collect(method.roll_out(drawn))
     losses = [float(method.loss(batch).sum()) for batch in method.batches(groups)]
+    problem = None
     if failures := method.metrics.result().get("reward_failures"):
         problem = f"Rewards failed on {failures:.0f} of these samples. Mend that before you train."
     elif not groups or not method.count(groups):
         problem = "None of these samples counts in the loss: each is unscored or masked."
-    else:
-        problem = None if math.isfinite(sum(losses)) else "The loss on these samples is not finite."
+    elif not math.isfinite(sum(losses)):
+        problem = "The loss on these samples is not finite."
     samples = [sample for group in drawn for sample in method.samples([group])]
     return Preview(str(tokenizer.decode(drawn[0].prompt)), len(drawn[0].prompt), samples, problem)

@@ -1,10 +1,9 @@
 """Ctrl-C, SIGTERM and SIGHUP stop work that can be abandoned at once, and wait for work that cannot."""
 
-import contextlib
-import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
 # Launchers pass on the signal that the terminal has also sent, and that is no second Ctrl-C.
@@ -24,7 +23,8 @@ class Abandoned(KeyboardInterrupt):
 
 
 class Interruptions:
-    def __init__(self) -> None:
+    def __init__(self, announce: Callable[[], None]) -> None:
+        self._announce = announce
         self._received: int | None = None
         self._received_at = 0.0
         self._allowed = False
@@ -56,9 +56,7 @@ class Interruptions:
     def _handle(self, number: int, _: object) -> None:
         if self._received is None:
             self._received, self._received_at = number, time.monotonic()
-            # Not through sys.stderr, whose lock the interrupted code may hold.
-            with contextlib.suppress(OSError):
-                os.write(2, b"\nStopping and saving. Ctrl-C again leaves at once.\n")
+            self._announce()
             if self._allowed:
                 self.allow()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS:

@@ -12,6 +12,8 @@ from torch import Tensor
 from burnish.data import Order, prompt_text
 from burnish.display.live import Display
 from burnish.display.summary import Summary
+from burnish.doctor.live import Watch
+from burnish.doctor.terminal import as_sentences
 from burnish.errors import BurnishError, Diverged
 from burnish.groups import Group
 from burnish.rewards.noise import seeded
@@ -49,7 +51,7 @@ class Trainer:
         self.state = self.method.state
         self.record = Record(job, self.state)
         self.order = Order(len(job.train), job.settings.seed, self.progress.rows_drawn)
-        self._interruptions = Interruptions()
+        self._interruptions = Interruptions(display.stopping)
         self._whole_memory: dict[str, Tensor] | None = None
         """The method's memory as it was between steps. None while there is no such state to go back to."""
         self._non_finite_streak = 0
@@ -79,6 +81,8 @@ class Trainer:
         settings, state, progress = self.settings, self.state, self.progress
         assert settings.eval_every
         self.display.begin(state.global_step, state.max_steps)
+        watch = Watch(settings.method, state.max_steps)
+        watch.update(state.log_history)  # A resumed run was told of these before.
         while True:
             step, last = state.global_step, state.global_step == state.max_steps
             if self.method.metrics.tallies and (last or step % settings.log_every == 0):
@@ -91,6 +95,7 @@ class Trainer:
                 self._checkpoint()
             if self._non_finite_streak >= MAX_NON_FINITE_STREAK:
                 self._halt()
+            self._consult(watch, last)
             if last:
                 break
             with seeded(settings.seed, step):
@@ -110,6 +115,19 @@ class Trainer:
         if self._proven_step:
             message += f" Delete the checkpoints after step {self._proven_step} to go back to sound weights."
         raise BurnishError(message)
+
+    def _consult(self, watch: Watch, last: bool) -> None:
+        news = watch.update(self.state.log_history)
+        dead = watch.fatal if self.settings.halt and not last else None
+        for finding in news:
+            if finding is not dead:
+                log.warning("%s", as_sentences(finding))
+        if dead:
+            self._mark_whole()
+            raise BurnishError(
+                f"The run is halted, since it can no longer learn. {as_sentences(dead)} "
+                "To train on regardless, set halt = false in config.toml, or start with --no-halt."
+            )
 
     def _prune(self) -> None:
         """A checkpoint pushes out older ones only once the next step has shown that it can be trained on."""

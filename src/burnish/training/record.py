@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import sys
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,13 +14,12 @@ from burnish.config.recorded import is_unnamed
 from burnish.config.references import reference_to
 from burnish.errors import BurnishError
 from burnish.model.hub import absolute
-from burnish.runlog.files import appearing, sync, write_atomically
+from burnish.runlog.files import appearing, sync
 from burnish.runlog.run import (
     DATA,
     STATE,
     Run,
     append_lines,
-    as_lines,
     config_path,
     metrics_path,
     samples_path,
@@ -64,13 +64,16 @@ class Record:
             with appearing(config_path(self.run)) as draft:
                 draft.write_text(self.config, encoding="utf-8", errors="backslashreplace", newline="\n")
                 self._copy_rows_in_memory()
-            write_atomically(metrics_path(self.run), "".join(as_lines(self._state.log_history)))
+            with appearing(metrics_path(self.run)) as draft:
+                append_lines(draft, self._state.log_history)
             samples_path(self.run).touch()
             os.truncate(samples_path(self.run), min(samples_bytes, samples_path(self.run).stat().st_size))
         self.write_state()
 
     def log(self, figures: dict[str, float]) -> None:
-        row = {"step": self._state.global_step, "epoch": self._state.epoch, **figures}
+        row = {"step": self._state.global_step, "epoch": self._state.epoch}
+        # The log stays in memory, where a copy of each key in each row would outweigh the figures.
+        row |= {sys.intern(key): value for key, value in figures.items()}
         self._state.log_history.append(row)
         with self.writing():
             append_lines(metrics_path(self.run), [row])
@@ -87,8 +90,8 @@ class Record:
         return samples_path(self.run).stat().st_size
 
     def write_state(self) -> None:
-        with self.writing():
-            write_atomically(self.run.folder / STATE, self._state.to_json())
+        with self.writing(), appearing(self.run.folder / STATE) as draft:
+            self._state.write(draft)
 
     def _copy_rows_in_memory(self) -> None:
         if copies := _copies(self._job):

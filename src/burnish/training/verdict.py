@@ -1,17 +1,21 @@
 """Puts together what a run says at its end."""
 
+import shlex
 from pathlib import Path
 
 from burnish.data import prompt_text
 from burnish.display.summary import Outcome, Summary
+from burnish.doctor.diagnosis import examine
+from burnish.runlog.reading import log_of_rows
+from burnish.runlog.recognise import SIGNS
 from burnish.runlog.run import Run, metrics_path
 from burnish.training.job import Job
 from burnish.training.progress import Progress
 
 COUNTED_TROUBLES = {
-    "reward_failures": "Rewards failed on {} samples, which were left out.",
-    "skipped_rows": "Rows that could not be used were skipped {} times.",
-    "skipped_updates": "{} updates were skipped because their loss or gradient was not finite.",
+    "reward_failures": "Samples left out because a reward failed: {}.",
+    "skipped_rows": "Rows skipped because they could not be used: {}.",
+    "skipped_updates": "Updates skipped because the loss or gradient was not finite: {}.",
 }
 
 
@@ -30,9 +34,20 @@ def summarise(job: Job, run: Run, progress: Progress) -> Summary:
     if state.best_global_step not in (None, state.global_step):
         paths["best"] = Path(str(state.best_model_checkpoint))
     paths["log"] = metrics_path(run)
-    return Summary(
-        state.global_step, progress.seconds, outcomes, _example(progress), _remarks(job, progress), paths
-    )
+    remarks, doctor = _remarks(job, progress), _doctor(job, run)
+    return Summary(state.global_step, progress.seconds, outcomes, _example(progress), remarks, paths, doctor)
+
+
+def _doctor(job: Job, run: Run) -> list[str]:
+    state = job.method.state
+    log = log_of_rows(state.log_history, state.max_steps)
+    log.best_step, log.best_metric = state.best_global_step, state.best_metric
+    if job.settings.method in SIGNS:
+        log.method = job.settings.method
+    diagnosis = examine(log)
+    lines = [f"  {each.severity}: {each.id}. {each.evidence}" for each in diagnosis.findings]
+    more = [f"  For what to change: burnish doctor {shlex.quote(str(run.folder))}"] if lines else []
+    return [f"Doctor: {diagnosis.verdict}", *lines, *more]
 
 
 def _example(progress: Progress) -> dict[str, str]:
