@@ -6,6 +6,7 @@ from architectures import FAST, PADDED, build, random_groups, stock_logits, stoc
 from tiny import tiny_tokenizer
 
 from burnish.groups import Batch, Group, completions_of
+from burnish.model.kernel import Tape, cpu
 from burnish.model.language_model import LanguageModel
 from burnish.rollout import Engine, Request, Sampling
 
@@ -63,7 +64,8 @@ def test_the_store_stays_within_its_budget(monkeypatch):
     assert 50 * TOKEN_BYTES < held <= 100 * TOKEN_BYTES
 
 
-def test_prefixes_go_through_the_model_once():
+def test_prefixes_go_through_the_model_once(monkeypatch):
+    monkeypatch.setattr("burnish.rollout.stepper.MAX_TAPED_ROWS", 0)  # A tape calls no hooks.
     engine, seen = engine_for(build("llama"), cache_bytes=40 * TOKEN_BYTES), []
     requests = [Request([101, 102, 103, 110 + row, 120], 4, (row,)) for row in range(3)]
     engine.model.backbone.body.embed_tokens.register_forward_pre_hook(
@@ -144,3 +146,24 @@ def test_a_completion_stops_at_the_end_of_the_context():
     engine = engine_for(build("llama"), end_ids=frozenset(), context=6, decode=tiny_tokenizer().decode)
     (group,) = sample(engine, [Request([7], 1, (0,))], temperature=0)
     assert (len(group.completions[0]), group.completions[0].truncated) == (5, True)
+
+
+@pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
+@pytest.mark.parametrize(
+    ("model_type", "taped"), [("llama", True), ("gemma3_text", True), ("gemma2", False), ("qwen2_moe", False)]
+)
+def test_steps_played_from_a_tape_equal_steps_that_are_run(model_type, taped, monkeypatch):
+    def sample():
+        model = LanguageModel(build(model_type, head_dim=16))
+        options = {"decode": str, "context": 99, "cache_bytes": 40_000, "token_budget": 64}
+        engine = Engine(model, end_ids=frozenset(range(20)), **options)
+        requests = [Request([5, 6, 7 + row] * (row + 1), 3, (row,)) for row in range(4)]
+        groups = engine.generate(requests, Sampling(20))
+        return [(each.ids, each["sampler_logp"].tolist()) for group in groups for each in group]
+
+    plays, play = [], Tape.play
+    monkeypatch.setattr(Tape, "play", lambda tape: plays.append(play(tape)))
+    played = sample()
+    assert bool(plays) == taped
+    monkeypatch.setattr("burnish.rollout.stepper.MAX_TAPED_ROWS", 0)
+    assert sample() == played

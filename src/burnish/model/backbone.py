@@ -66,10 +66,12 @@ class Backbone:
         if self.body.config._attn_implementation != name:
             self.body.config._attn_implementation = name
 
-    def run(self, ids: list[int], positions: list[int], plan: Plan) -> Tensor:
+    def inputs(self, ids: list[int], positions: list[int]) -> Tensor:
+        return torch.tensor([ids, positions], device=self.device)
+
+    def run(self, inputs: Tensor, plan: Plan) -> Tensor:
         """One packed forward pass: [tokens, features]."""
         self.use_attention(HOOK)
-        inputs = torch.tensor([ids, positions], device=self.device)
         outputs = self.body(
             input_ids=inputs[:1],
             position_ids=inputs[1:],
@@ -89,7 +91,7 @@ class Backbone:
     def _packed(self, groups: list[Group]) -> Tensor:
         tree, places = lay_out(groups)
         with recomputing(self.body, len(tree.ids), self._token_budget):
-            states = self.run(tree.ids, tree.positions, TreePlan(tree, self.device))
+            states = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
         return states.index_select(0, torch.tensor(places, device=self.device))
 
     def _padded(self, groups: list[Group], attention: str | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from burnish.rollout.draft import Draft, Ending, Request, Sampling
 from burnish.rollout.padded import generate_padded
 from burnish.rollout.sampler import extend_drafts
 from burnish.rollout.scheduler import Scheduler
+from burnish.rollout.stepper import Stepper
 from burnish.rollout.store import DecodePlan, PrefillPlan, SizePlan, Slots
 
 # Wider batches decode no faster a token, and their logits would outgrow the budget.
@@ -61,12 +62,12 @@ class Engine:
         prompts, rows = self._allocate(groups)
         shared = shared_length(*contexts)
         self._prefill_trunk(prompts, contexts[0][:shared])
-        scheduler = Scheduler(groups, rows.slots, prompts.slots)
+        scheduler, stepper = Scheduler(groups, rows.slots, prompts.slots), Stepper(self._backbone)
         while not scheduler.finished:
             self._prefill(
                 prompts, shared, {slot: contexts[scheduler.prompts[slot]] for slot in scheduler.admit()}
             )
-            self._decode_step(prompts, rows, scheduler, sampling)
+            self._decode_step(stepper, prompts, rows, scheduler, sampling)
             row_moves, prompt_moves = scheduler.retire()
             for source, target in row_moves:
                 rows.move(source, target, len(scheduler.rows[target][1].ids))
@@ -93,7 +94,7 @@ class Engine:
     @cached_property
     def _token_bytes(self) -> int:
         plan = SizePlan()
-        self._backbone.run([0], [0], plan)
+        self._backbone.run(self._backbone.inputs([0], [0]), plan)
         return plan.bytes
 
     def _prefill_trunk(self, prompts: Slots, ids: list[int]) -> None:
@@ -111,12 +112,11 @@ class Engine:
 
     def _run_prefill(self, prompts: Slots, tree: Tree, paths: dict[int, Path]) -> None:
         if tree.ids:
-            self._backbone.run(
-                tree.ids, tree.positions, PrefillPlan(prompts, tree, paths, self._backbone.device)
-            )
+            plan = PrefillPlan(prompts, tree, paths, self._backbone.device)
+            self._backbone.run(self._backbone.inputs(tree.ids, tree.positions), plan)
 
     def _decode_step(
-        self, prompts: Slots, rows: Slots, scheduler: Scheduler[Draft], sampling: Sampling
+        self, stepper: Stepper, prompts: Slots, rows: Slots, scheduler: Scheduler[Draft], sampling: Sampling
     ) -> None:
         slot_of = {group: slot for slot, group in enumerate(scheduler.prompts)}
         drafts = [draft for _, draft in scheduler.rows]
@@ -129,7 +129,7 @@ class Engine:
             device=self._backbone.device,
         )
         positions = [len(draft.prompt) - 1 + len(draft.ids) for draft in drafts]
-        states = self._backbone.run([draft.last_id for draft in drafts], positions, plan)
+        states = stepper.states([draft.last_id for draft in drafts], positions, plan)
         extend_drafts(drafts, self.model.head.logits(states), sampling)
 
 

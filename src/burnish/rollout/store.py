@@ -102,14 +102,17 @@ class DecodePlan:
         self._seating[self._slot, self._seat] = self._row
         self._masks: dict[int | None, Tensor] = {}
         # A group's rows follow one another, so that the kernel finds its prompt in cache.
-        self._places = columns[[0, 1, 3, 4]].T[self._slot.argsort(stable=True)].contiguous()
+        self.places = columns[[0, 1, 3, 4]].T[self._slot.argsort(stable=True)].contiguous()
+        self.reads_only_places = True
+        """Whether the kernel served every layer, so that another step differs in `places` alone."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         layer, rows, heads = next(self._layer), len(query), query.shape[1]
         prompts, (keys, values) = (each.layer(layer, key, value) for each in (self._prompts, self._rows))
         if scoring.is_plain and takes_decoding(query, key, value):
             new, window = (query, key, value), scoring.window or 0
-            return attend_decoding(new, prompts, (keys, values), self._places, scoring.scale, window)
+            return attend_decoding(new, prompts, (keys, values), self.places, scoring.scale, window)
+        self.reads_only_places = False
         keys[self._row, :, self._row_length], values[self._row, :, self._row_length] = key, value
         keys, values = keys[:rows, :, : self._row_span], values[:rows, :, : self._row_span]
         prompt_keys, prompt_values = (part[: self._groups, :, : self._prompt_span] for part in prompts)

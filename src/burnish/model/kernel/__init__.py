@@ -5,9 +5,11 @@ from burnish.model.kernel.decoding import attend_decoding, takes_decoding
 from burnish.model.kernel.layers import accelerate
 from burnish.model.kernel.products import linear, matmul
 from burnish.model.kernel.softmax import Softmax, token_logps
+from burnish.model.kernel.tape import Tape
 
 __all__ = [
     "Softmax",
+    "Tape",
     "accelerate",
     "attend_decoding",
     "kernel_name",

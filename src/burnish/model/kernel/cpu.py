@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 # torch loads first, so that the extension binds to torch's OpenMP runtime and shares its threads.
@@ -19,6 +21,8 @@ else:
     max_rows = sys.maxsize if native.is_amd() else 127
 
 __all__ = ["apply", "call", "is_plain", "is_usable", "kernel_name", "lanes", "max_rows", "native", "takes"]
+
+recorded_calls: ContextVar[list[Callable[[], object]] | None] = ContextVar("recorded_calls", default=None)
 
 # A subclass (sharded, quantised, fake) need not keep its values at `data_ptr()`.
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -63,7 +67,14 @@ def takes(first: Tensor, *others: Tensor, multiple: int = 8) -> bool:
 
 
 def call(function: Callable[..., None], scalars: tuple[float, ...], *tensors: Tensor) -> None:
-    function(torch.get_num_threads(), *scalars, *map(Tensor.data_ptr, tensors))
+    run(function, torch.get_num_threads(), *scalars, *map(Tensor.data_ptr, tensors))
+
+
+def run(function: Callable[..., None], *arguments: float) -> None:
+    """Every call into C goes through here, so that a tape sees it."""
+    function(*arguments)
+    if (calls := recorded_calls.get()) is not None:
+        calls.append(partial(function, *arguments))
 
 
 def apply(function: Any, *inputs: Any) -> Tensor:

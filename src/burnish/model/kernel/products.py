@@ -27,8 +27,8 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         return _torch_matmul(a, b, out)
 
     c = a.new_empty(rows, columns) if out is None else out
-    cpu.native.gemm(
-        cpu.lanes, torch.get_num_threads(), rows, columns, depth,
+    cpu.run(
+        cpu.native.gemm, cpu.lanes, torch.get_num_threads(), rows, columns, depth,
         a.data_ptr(), a.stride(0), a.stride(1), b.data_ptr(), b.stride(0), b.stride(1),
         c.data_ptr(), c.stride(0), out is not None,
     )  # fmt: skip
@@ -95,8 +95,8 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     column_stride, depth_stride = weight.stride()
     *leading, _ = x.shape
     y = x.new_empty(*leading, columns)
-    cpu.native.gemm(
-        cpu.lanes, torch.get_num_threads(), x.numel() // depth, columns, depth,
+    cpu.run(
+        cpu.native.gemm, cpu.lanes, torch.get_num_threads(), x.numel() // depth, columns, depth,
         x.data_ptr(), depth, 1, weight.data_ptr(), depth_stride, column_stride, y.data_ptr(), columns, False,
     )  # fmt: skip
     return y if bias is None else y.add_(bias)
