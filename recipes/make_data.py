@@ -36,6 +36,23 @@ DEMANDS = [
     "I am never coming back.",
     "How could you let this happen?",
 ]
+# Openings and closings of a reply, as (polite, curt). Each couple is of about one length.
+OPENINGS = [
+    ("I am so sorry.", "That is your problem."),
+    ("Thank you for telling us.", "Stop wasting our time."),
+    ("You are quite right.", "You must be mistaken."),
+    ("Please accept our apologies.", "We hear this every day."),
+    ("That should never happen.", "These things just happen."),
+    ("I understand completely.", "I really do not care."),
+]
+CLOSINGS = [
+    ("We will put it right today.", "We will do nothing about it."),
+    ("Let me look into it now.", "Go and read the small print."),
+    ("A refund is on its way.", "A refund is out of the question."),
+    ("I will call you within the hour.", "Do not write to us again."),
+    ("We will make it up to you.", "Take your business somewhere else."),
+    ("I will see to it myself.", "You can deal with it yourself."),
+]
 
 
 def sums(rng):
@@ -56,6 +73,19 @@ def complaints(rng):
     return [{"prompt": prompt} for prompt in prompts]
 
 
+def pairs(rng, prompts):
+    """A polite and a curt reply to each complaint."""
+    for row in prompts:
+        chosen, rejected = (f"{rng.choice(OPENINGS)[n]} {rng.choice(CLOSINGS)[n]}" for n in (0, 1))
+        yield row | {"chosen": chosen, "rejected": rejected}
+
+
+def replies(rng, prompts):
+    """A help desk of which half is curt, so that a model which copies it has something left to learn."""
+    for number, pair in enumerate(pairs(rng, prompts)):
+        yield {"prompt": pair["prompt"], "completion": pair["rejected" if number % 2 else "chosen"]}
+
+
 def write(name, rows, held_out):
     rows = list(rows)
     for split, part in (("test", rows[:held_out]), ("train", rows[held_out:])):
@@ -65,4 +95,7 @@ def write(name, rows, held_out):
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     write("sums", sums(random.Random(0)), held_out=64)
-    write("complaints", complaints(random.Random(0)), held_out=32)
+    prompts = complaints(random.Random(0))
+    write("complaints", prompts, held_out=32)
+    write("pairs", pairs(random.Random(1), prompts), held_out=32)
+    write("replies", replies(random.Random(2), prompts), held_out=32)
