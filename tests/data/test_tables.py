@@ -1,5 +1,6 @@
 import csv
 import datetime
+import hashlib
 import io
 import json
 
@@ -150,12 +151,22 @@ def test_dataset_and_numpy_values():
         open_table(datasets.DatasetDict(train=dataset), PROMPTS)
 
 
+def hashed(rows):
+    compact = (json.dumps(row, sort_keys=True, ensure_ascii=False, separators=(",", ":")) for row in rows)
+    return hashlib.sha256("".join([json.dumps(sorted(rows[0])), *compact]).encode()).hexdigest()
+
+
 def test_views_of_rows_kept_on_disk(monkeypatch):
-    monkeypatch.setattr(table_module, "_MEMORY_BYTES", 64)
-    table = open_table([{"prompt": f"é{n}", "list": [n]} for n in range(50)], PROMPTS)
+    monkeypatch.setattr(table_module, "_MEMORY_BYTES", 128)
+    table = open_table(
+        [{"prompt": f"é{n}", "list": [n], "n": n, "odd": n % 2 > 0} for n in range(50)], PROMPTS
+    )
     view = table.select([40, 3, 7]).select([2, 0])
     view[0].columns["list"].clear()
     assert [(row.index, row.columns["list"]) for row in view] == [(7, [7]), (40, [40])]
+    rows = cells(table)
+    assert table.fingerprint == hashed(rows)
+    assert table.select([5, 6, 7, 2, 3, 49]).fingerprint == hashed([rows[n] for n in (5, 6, 7, 2, 3, 49)])
     assert view.fingerprint != table.select([40, 7]).fingerprint
 
 

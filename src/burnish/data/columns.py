@@ -51,7 +51,8 @@ def missing_column(
     sought = f"{renames[name]!r} or {name!r}" if name in renames else repr(name)
     reason = f", which {needed_by} needs" if needed_by else ""
     unused = [column for column in found if loose(column) not in {"prompt", *map(loose, renames.values())}]
-    likely = [column for column in unused if loose(column) not in {"id", "index", "answer"}]
+    unlikely = {"id", "index", "answer" if name == "prompt" else "instruction"}
+    likely = [column for column in unused if loose(column) not in unlikely]
     example = shlex.quote(f"{name}={next(iter(likely or unused), 'NAME')}")
     return InputError(
         f"{where} has no column {sought}{reason}. Columns found: {listed(found)}. "

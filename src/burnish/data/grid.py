@@ -14,6 +14,7 @@ from burnish.errors import InputError
 logger = logging.getLogger("burnish")
 
 HEADER_SEARCH_ROWS = 50
+_BLANK = ("", "\x1a")
 Rows = Iterable[tuple[int, list[str]]]
 
 
@@ -62,7 +63,7 @@ def records(rows: Rows, header: Header, name: str, unit: str, surplus_fix: str) 
     keys = [column or f"column {place}" for place, column in enumerate(names, 1)]
     short, echoes = Tally(), Tally()
     for number, cells in rows:
-        if "".join(cells).strip() in ("", "\x1a"):
+        if (not cells or cells[0].strip() in _BLANK) and "".join(cells).strip() in _BLANK:
             continue
         if len(cells) < last:
             short.add(number)

@@ -35,8 +35,8 @@ def read_plain_text(path: Path, name: str, wanted: Collection[str]) -> Stream:
 def _lines(path: Path, name: str, column: str) -> Records:
     with open_text(path) as file:
         for number, line in enumerate(lines_of(file, name), 1):
-            # Files joined end to end keep their byte-order marks.
-            if (text := line.removesuffix("\n").lstrip("\ufeff")).strip() not in ("", "\x1a"):
+            # Nobody sees the spaces at a line's end, and files joined end to end keep their byte-order marks.
+            if (text := line.rstrip().lstrip("\ufeff")) not in ("", "\x1a"):
                 yield number, {column: text}
 
 

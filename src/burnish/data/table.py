@@ -10,8 +10,9 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from json.encoder import encode_basestring as _quote
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from burnish.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS, is_too_deep, too_deep, too_long
 
 _MEMORY_BYTES = 32 << 20
+_ROWS_A_READ = 64
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
@@ -37,30 +39,57 @@ class RowStore:
         self.numbers = array("q")
         self.prompt_hashes = array("Q")
         self._offsets = array("q", [0])
-        self._file = tempfile.SpooledTemporaryFile(_MEMORY_BYTES)  # noqa: SIM115 (lives as long as the store)
+        self._file: IO[bytes] | None = None
+        self._filed = 0  # The rows' bytes up to here are in the file, and the rest in `_recent`.
+        self._recent = bytearray()
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def append(self, number: int, cells: dict[str, Any], prompt_hash: int) -> None:
-        """Add a row, before any is read. Raises ValueError or TypeError for what JSON cannot hold."""
+        """Add a row. Raises ValueError or TypeError for what JSON cannot hold."""
         # Sorted and without None, so that equal rows are equal bytes however they were written.
-        record = _encode({name: cells[name] for name in sorted(cells) if cells[name] is not None})
+        members, nested = [], False
+        for name in sorted(cells):
+            # The general encoder takes longer to set up than a text or a whole number takes to write.
+            if isinstance(cell := cells[name], str):
+                members.append(f"{_quote(name)}:{_quote(cell)}")
+            elif type(cell) is int:
+                members.append(f"{_quote(name)}:{cell}")
+            elif cell is not None:
+                members.append(f"{_quote(name)}:{(text := _encode(cell))}")
+                nested = nested or text.count("[") + text.count("{") >= MAX_NESTING
+        record = f"{{{','.join(members)}}}"
         if len(record) > MAX_ROW_CHARACTERS:
             raise too_long(self.where(number))
-        if record.count("[") + record.count("{") > MAX_NESTING and is_too_deep(cells):
+        if nested and is_too_deep(cells):
             raise too_deep(self.where(number))
-        self._offsets.append(self._offsets[-1] + self._file.write(record.encode()))
+        self._recent += record.encode()
+        self._offsets.append(self._filed + len(self._recent))
         self.numbers.append(number)
         self.prompt_hashes.append(prompt_hash)
+        if len(self._recent) > _MEMORY_BYTES:
+            self._file_recent()
 
-    def read(self, index: int) -> bytes:
-        start, end = self._offsets[index], self._offsets[index + 1]
+    def read(self, first: int, count: int = 1) -> bytes:
+        """The rows from `first` on, end to end."""
+        start, end = self._offsets[first], self._offsets[first + count]
+        recent = self._recent[max(0, start - self._filed) : max(0, end - self._filed)]
+        if self._file is None or start >= self._filed:
+            return bytes(recent)
         with self._lock:
             self._file.seek(start)
-            return self._file.read(end - start)
+            return self._file.read(min(end, self._filed) - start) + recent
+
+    def _file_recent(self) -> None:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the store)
+            weakref.finalize(self, self._file.close)
+        self._file.seek(self._filed)
+        self._filed += self._file.write(self._recent)
+        self._file.flush()
+        self._recent.clear()
 
 
 class Table:
@@ -88,8 +117,11 @@ class Table:
     def fingerprint(self) -> str:
         """A hash of the rows in their order, whatever the file's name, format or order of columns."""
         digest = hashlib.sha256(json.dumps(sorted(self.columns)).encode())
-        for index in self._indices:
-            digest.update(self._store.read(index))
+        indices = np.asarray(self._indices, np.intp)
+        # Rows that are neighbours in the store are read together.
+        starts = np.flatnonzero((np.diff(indices, prepend=-2) != 1) | (indices % _ROWS_A_READ == 0))
+        for first, count in zip(indices[starts], np.diff(starts, append=len(indices)), strict=True):
+            digest.update(self._store.read(int(first), int(count)))
         return digest.hexdigest()
 
     @property

@@ -13,6 +13,7 @@ from burnish.data.cellformats import as_typed
 from burnish.data.columns import count_named, listed
 from burnish.data.grid import HEADER_SEARCH_ROWS, Header, Tally, possible_headers, records, warn_of_title
 from burnish.data.limits import ALWAYS_UNPACKED_BYTES, check_expansion
+from burnish.data.merges import fill_down, find_merges
 from burnish.data.packing import open_seekable
 from burnish.data.stream import Records, Stream
 from burnish.errors import InputError
@@ -43,7 +44,7 @@ def _read(path: Path, name: str, wanted: Collection[str]) -> Records:
             # A workbook is opened for its formulas or for their results. Most need only the first.
             results = cache(lambda: books.enter_context(closing(_load(file, results=True))))
             sheets = (each for each in book.worksheets if each.sheet_state == "visible")
-            yield from _table({each.title: _rows(each, results, name) for each in sheets}, name, wanted)
+            yield from _table({each: _rows(each, results, name) for each in sheets}, name, wanted)
         except InputError:
             raise
         except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
@@ -71,16 +72,17 @@ def _load(file: IO[bytes], results: bool) -> Any:
     return openpyxl.load_workbook(file, read_only=True, data_only=results, keep_links=False)
 
 
-def _table(sheets: dict[str, Iterator[tuple[int, list[str]]]], name: str, wanted: Collection[str]) -> Records:
-    tops = {title: list(islice(rows, HEADER_SEARCH_ROWS)) for title, rows in sheets.items()}
-    headers = {title: header for title, top in tops.items() if (header := _find_header(top, wanted))}
+def _table(sheets: dict[Any, Iterator[tuple[int, list[str]]]], name: str, wanted: Collection[str]) -> Records:
+    tops = {sheet: list(islice(rows, HEADER_SEARCH_ROWS)) for sheet, rows in sheets.items()}
+    headers = {sheet: header for sheet, top in tops.items() if (header := _find_header(top, wanted))}
     if not headers:
         return
-    title = _choose_sheet(headers, name, wanted)
-    header, top = headers[title], tops[title]
+    sheet = _choose_sheet(headers, name, wanted)
+    header, top = headers[sheet], tops[sheet]
     if any("".join(cells).strip() for _, cells in top[: header.number - 1]):
         warn_of_title(name, "row", header)
-    below = chain(top[header.number :], sheets[title])
+    with sheet._get_source() as xml:
+        below = fill_down(chain(top[header.number :], sheets[sheet]), find_merges(xml))
     rows = ((number, cells + [""] * (len(header.cells) - len(cells))) for number, cells in below)
     needed, dates = [column for column in header.names if count_named([column], wanted)], Tally()
     for number, record in records(rows, header, name, "row", "Give the column a name, or clear the cell."):
@@ -105,15 +107,15 @@ def _find_header(top: list[tuple[int, list[str]]], wanted: Collection[str]) -> H
     return max(possible_headers(top, wanted), key=merit, default=None)
 
 
-def _choose_sheet(headers: dict[str, Header], name: str, wanted: Collection[str]) -> str:
+def _choose_sheet(headers: dict[Any, Header], name: str, wanted: Collection[str]) -> Any:
     most = max(header.count(wanted) for header in headers.values())
-    best = [title for title, header in headers.items() if header.count(wanted) == most]
+    best = [sheet for sheet, header in headers.items() if header.count(wanted) == most]
     if most and len(best) > 1:
         raise InputError(
-            f"{name} has several sheets that could hold the data: {listed(best)}. "
+            f"{name} has several sheets that could hold the data: {listed(each.title for each in best)}. "
             "Hide all but one, or save each as a file of its own."
         )
-    return max(best, key=lambda title: headers[title].width)
+    return max(best, key=lambda sheet: headers[sheet].width)
 
 
 def _rows(sheet: Any, results: Callable[[], Any], name: str) -> Iterator[tuple[int, list[str]]]:
@@ -125,6 +127,8 @@ def _rows(sheet: Any, results: Callable[[], Any], name: str) -> Iterator[tuple[i
                 f"{name} passes the limit of {MAX_SHEET_ROWS:,} rows or {MAX_SHEET_CELLS:,} cells a sheet, "
                 f"empty ones included. {_AS_CSV}"
             )
+        if not row and number > HEADER_SEARCH_ROWS:
+            continue
         cells = ["" if cell.value is None else _text(cell) for cell in row]
         if formulas := [place for place, cell in enumerate(row) if cell.data_type == "f"]:
             computed = computed or _numbered(results()[sheet.title])
