@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jobs import write_rows
 
 from burnish.cli import main
 from burnish.doctor.findings import Choice, Diagnosis, Finding, Phase, Progress
@@ -24,7 +25,6 @@ from burnish.doctor.report.page import render
 from burnish.doctor.report.thinning import BUCKETS, extremes
 from burnish.runlog.log import Series
 from burnish.runlog.reading import log_of_rows, read_log
-from jobs import write_rows
 
 MARKUP = '</style></title><script>document.title="run"</script><img src=x> $\\frac{$ {{ 7*7 }} &amp;'
 HOSTILE, SPELLED_OUT = f"{MARKUP} \x1b[31m\u202e", f"{MARKUP} \\x1b[31m\\u202e"
@@ -110,11 +110,11 @@ def test_chromium_shows_it_as_text_and_fits_it_to_a_phone(hostile, tmp_path):
       frame.onload = () => {
         const page = frame.contentDocument, root = page.documentElement;
         page.querySelectorAll("details").forEach(each => each.open = true);
-        const lines = [...page.querySelectorAll("svg path[clip-path]")].map(each => each.getBoundingClientRect());
+        const boxes = selector => [...page.querySelectorAll(selector)].map(each => each.getClientRects()[0]);
         seen[width] = {
           overflow: root.scrollWidth - root.clientWidth, title: page.title, text: page.body.innerText,
-          lefts: [...page.querySelectorAll("svg")].map(each => each.getBoundingClientRect().left),
-          curves: lines.filter(box => box.width > 150 && box.height > 50).length,
+          lefts: boxes("svg").map(box => box.left),
+          curves: boxes("svg path[clip-path]").filter(box => box.width > 150 && box.height > 50).length,
           injected: page.querySelectorAll("script, img").length,
           fetched: frame.contentWindow.performance.getEntriesByType("resource").length,
         };
@@ -156,7 +156,7 @@ def test_the_page_says_what_the_diagnosis_says():
         "KL blowup error steps 5\u20139 KL is 40. Likely the rate.",
         "step 7 · likely follows from “KL blowup”",
         "sampling 75% 1m 30s",
-        "step 15 reward 1.500. Within noise of steps 10, 20.",
+        "step 15 reward 1.5. Within noise of steps 10, 20.",
     ):
         assert part in page.text
     # A finding's curve is drawn even if it is not among the method's.
@@ -212,7 +212,7 @@ def test_ticks_are_short_and_distinct():
         (2500, 500),
         (12_500, 2500),
         (1.002e6, 2e3),
-        (-5e-6, 1e-6),
+        (-4.9999999e-6, 1e-6),
         (1e-17, 1),
     ]
     assert [tick(*case) for case in cases] == ["0.3", "2500", "12.5k", "1.002M", "-5e-6", "0"]
@@ -228,6 +228,16 @@ def test_only_settings_that_differ_are_compared():
         "stop": ["not set", '["."]'],
     }
     assert differences([second, foreign]) == {"lr": ["1e-05", "0.001"]}
+
+
+def test_rows_from_memory_are_compared_by_content(tmp_path):
+    logs = [log_of_rows(rows()) for _ in range(3)]
+    for log, name, count in zip(logs, "abc", (1, 1, 2), strict=True):
+        log.folder = tmp_path / name
+        (log.folder / "data").mkdir(parents=True)
+        data = write_rows(log.folder / "data" / "train.jsonl", rows(count))
+        log.settings = {"method": "grpo", "out": str(log.folder), "data": data}
+    assert not differences(logs[:2]) and list(differences(logs)) == ["data"]
 
 
 def test_runs_are_named_by_what_tells_them_apart():

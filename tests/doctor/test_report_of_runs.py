@@ -1,11 +1,11 @@
 """The report that a run leaves in its folder."""
 
 import pytest
+from jobs import HELD_OUT, grpo, letters
 
 import burnish
 from burnish.errors import BurnishError
 from burnish.training import reporting
-from jobs import HELD_OUT, grpo, letters
 
 
 @pytest.fixture(autouse=True)

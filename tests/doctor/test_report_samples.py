@@ -2,9 +2,9 @@ import tracemalloc
 
 from hypothesis import given
 from hypothesis import strategies as st
+from jobs import write_rows
 
 from burnish.doctor.report.samples import SHOWN, select
-from jobs import write_rows
 
 
 def sample(step, row, reward, split="train", **more):

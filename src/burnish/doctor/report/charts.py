@@ -80,9 +80,14 @@ def draw(key: str, lines: Sequence[Line], marks: Sequence[Mark], last_step: int,
         remarks = _scale(axes, key, lines)
         for line in lines:
             remarks += _plot(axes, line)
+        if key == "learning_rate":  # From 0, or a slight decay would look like the whole schedule.
+            axes.axhline(0, lw=0)
         _frame(axes, last_step, min(len(marks), MOST_LANES))
         for lane, mark in enumerate(marks[:MOST_LANES]):
-            _mark(axes, mark, lane, last_step, shaded=len(lines) == 1)
+            # To shade the whole curve would point at nothing, and with several curves at the wrong one.
+            steps, finding = lines[0].series.steps, mark.finding
+            whole = finding.first_step <= steps[0] and finding.last_step >= steps[-1]
+            _mark(axes, mark, lane, shaded=len(lines) == 1 and not whole)
         text = io.StringIO()
         FigureCanvasSVG(figure).print_svg(text, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))  # type: ignore[no-untyped-call]
     return Chart(key, _inline(text.getvalue()), marks, list(dict.fromkeys(remarks)))
@@ -99,7 +104,8 @@ def tick(value: float, unit: float) -> str:
             return f"{float(f'{value / scale:.{digits}g}'):.12g}{suffix}"
     if 1e-3 <= size < 1e4:
         return f"{float(f'{value:.{digits}g}'):.12g}"
-    return np.format_float_scientific(value, digits - 1, trim="-", exp_digits=1).replace("+", "")
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    return f"{float(mantissa):.12g}e{int(exponent)}"
 
 
 def _scale(axes: Axes, key: str, lines: Sequence[Line]) -> list[str]:
@@ -125,7 +131,8 @@ def _plot(axes: Axes, line: Line) -> list[str]:
         axes.plot(middle.steps, middle.values, color=line.colour, lw=1.6, ls=line.dashes)
         remarks.append("bold: running median")
     else:
-        dot = "o" if len(series.finite()) <= MOST_DOTS else ""
+        gaps = np.isnan(values).any()  # A value between two gaps has no line to show it.
+        dot = "o" if gaps or len(series) <= MOST_DOTS else ""
         axes.plot(shown.steps, values, color=line.colour, lw=1.5, ls=line.dashes, marker=dot, ms=2.6)
     if line.stderr and np.array_equal(line.stderr.steps, series.steps):
         error = _bounded(line.stderr.values[np.searchsorted(series.steps, shown.steps)])
@@ -151,7 +158,7 @@ def _frame(axes: Axes, last_step: int, lanes: int) -> None:
     axes.set_xticks(steps, [tick(step, steps[1]) for step in steps])
 
     low, high = axes.get_ylim()
-    if 0 < high - low < 1e-4 * abs(high):  # A constant up to rounding is drawn as one.
+    if 0 < high - low < 1e-3 * abs(high):  # What is all but constant is drawn so.
         low, high = low - 0.05 * abs(high), high + 0.05 * abs(high)
     if linear := axes.get_yscale() == "linear":
         ticks = MaxNLocator(5, steps=[1, 2, 5, 10], min_n_ticks=3).tick_values(low, high)
@@ -169,11 +176,11 @@ def _frame(axes: Axes, last_step: int, lanes: int) -> None:
     axes.set_ylim(low, scale.inverted().transform(np.array([roof]))[0])
 
 
-def _mark(axes: Axes, mark: Mark, lane: int, last_step: int, shaded: bool) -> None:
+def _mark(axes: Axes, mark: Mark, lane: int, shaded: bool) -> None:
     """A bar over the finding's steps, which starts with its number."""
     first, last, height = mark.finding.first_step, mark.finding.last_step, 1 - LANE * (lane + 0.5)
     above = axes.get_xaxis_transform()
-    if shaded and last - first < 0.9 * last_step:  # To shade the whole run would point at nothing.
+    if shaded:
         axes.axvspan(first, last, ymax=height, facecolor=(mark.colour, 0.09), edgecolor="none", zorder=0)
         for step in {first, last}:
             axes.axvline(step, ymax=height, color=mark.colour, lw=0.6, alpha=0.45, zorder=0)

@@ -1,5 +1,6 @@
 """What tells several runs apart: their names and their settings."""
 
+import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -30,7 +31,8 @@ def settings_of(log: Log) -> dict[str, str]:
     """A burnish run's settings, or the few that any log gives away."""
     settings = {"method": log.method, "steps": str(log.max_steps or log.last_step)}
     if log.settings:
-        return settings | _flat({key: value for key, value in log.settings.items() if key not in NO_SETTINGS})
+        given = _flat({key: value for key, value in log.settings.items() if key not in NO_SETTINGS})
+        return settings | {key: _copied_rows(value, log) or value for key, value in given.items()}
     if "learning_rate" in log.series and (rates := log.series["learning_rate"].finite()):
         settings["lr"] = f"{rates.values.max():.3g}"
     return settings
@@ -50,6 +52,18 @@ def differences(logs: Sequence[Log]) -> dict[str, list[str]]:
     return table
 
 
+def _copied_rows(value: str, log: Log) -> str | None:
+    """Rows given in memory are kept in each run's own folder, so only their content can tell two apart."""
+    path = Path(value)
+    if not log.folder or path.parent != Path(str(log.settings.get("out")), "data"):
+        return None
+    try:
+        with (log.folder / "data" / path.name).open("rb") as file:
+            return f"rows from memory, SHA-256 {hashlib.file_digest(file, 'sha256').hexdigest()[:8]}"
+    except (OSError, ValueError):
+        return None
+
+
 def _place(path: str) -> tuple[str, ...]:
     if path == STDIN:
         return ("standard input",)
@@ -59,7 +73,7 @@ def _place(path: str) -> tuple[str, ...]:
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in settings.items():
         name = f"{prefix}.{key}".strip(".")
         if isinstance(value, dict):

@@ -11,11 +11,12 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from burnish.display.text import duration, figure, inert
+from burnish.display.text import duration, inert
 from burnish.doctor.findings import SEVERITIES, Diagnosis, Finding
 from burnish.doctor.report.charts import COLOURS, DASHES, SEVERITY_COLOURS, Chart, Line, Mark, draw
 from burnish.doctor.report.comparing import differences, settings_of, short_names
 from burnish.doctor.report.samples import Selection, select
+from burnish.doctor.rules.wording import amount
 from burnish.errors import BurnishError, InputError
 from burnish.runlog.files import write_atomically
 from burnish.runlog.log import Log
@@ -26,6 +27,8 @@ log = logging.getLogger("burnish")
 MOST_RUNS = len(COLOURS) * len(DASHES)
 MOST_CHARTS = 12
 """More are drawn only to show a finding."""
+ABOUT_TIME = ("generation_bound", "eval_bound")
+"""The bars of the phases show these better than a curve."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def render(diagnoses: Sequence[Diagnosis]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": figure, "duration": _seconds}
+    templates.filters |= {"figure": amount, "duration": _seconds}
     return templates.get_template("page.html").render(
         runs=runs,
         charts=[_chart(key, runs, serial) for serial, key in enumerate(_keys(diagnoses))],
@@ -97,7 +100,8 @@ def _keys(diagnoses: Sequence[Diagnosis]) -> list[str]:
     """The runs take turns to name their most telling curve."""
     turns = zip_longest(*(each.curves for each in diagnoses))
     wanted = list(dict.fromkeys(key for turn in turns for key in turn if key is not None))
-    evidence = [key for each in diagnoses for finding in each.findings for key in finding.keys[:1]]
+    findings = [finding for each in diagnoses for finding in each.findings]
+    evidence = [key for finding in findings if finding.id not in ABOUT_TIME for key in finding.keys[:1]]
     evidence += [each.checkpoint.key for each in diagnoses if each.checkpoint]
     keys = dict.fromkeys([*wanted[:MOST_CHARTS], *evidence])
     return [key for key in keys if any(key in each.log.series for each in diagnoses)]

@@ -1,5 +1,7 @@
 """Cuts a long series down to what a small chart can show, without losing a spike."""
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,9 +17,8 @@ def extremes(series: Series) -> Series:
         return series
     finite = np.isfinite(series.values)
     lows, highs = np.where(finite, series.values, np.inf), np.where(finite, series.values, -np.inf)
-    edges = _edges(len(series))
     rows = {0, len(series) - 1}
-    for start, end in zip(edges[:-1], edges[1:], strict=True):
+    for start, end in pairwise(_edges(len(series))):
         rows |= {start + lows[start:end].argmin(), start + highs[start:end].argmax()}
     return series[np.array(sorted(rows))]
 
