@@ -48,13 +48,14 @@ class Cost:
 
 
 def useful_flops(groups, forward_only, trained_groups, policy, *, frozen=False):
-    """The FLOPs of a step's matrix products, with nothing counted that could be shared or left out.
+    """The FLOPs of a step's matrix products.
 
     Each model in `forward_only` (sampler, reference, teacher) makes one pass over all the groups. Training
     makes a forward pass and a backward pass of twice its cost, over the groups that were not skipped. In any
     pass, a prefix that prompts share counts once, a prompt counts once for its whole group, the head counts
     only where a token is predicted, and attention counts only the keys that the causal mask shows.
 
+    Tokens with which a group's completions start alike count for each of them, though training shares them.
     Under LoRA the weights are `frozen`, which halves their backward pass. The adapters are left out.
 
     Padding, recomputation, element-wise work and the optimiser count for nothing, though their time does.

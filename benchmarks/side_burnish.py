@@ -52,6 +52,8 @@ def run(job, out):
     for row, tokens in zip(log, increments([row["num_tokens"] for row in log]), strict=True):
         if job["method"] == "DPO":
             groups = with_advantage = paired_groups(job, row["step"], prompts, tokens)
+        elif job["method"] == "SFT":  # Of one row.
+            groups = with_advantage = [(prompts[0], [round(tokens) - len(prompts[0])])]
         else:
             groups, with_advantage = sampled_groups(trained, row["step"], prompts)
         skipped = row.get("frac_groups_skipped", 0.0)

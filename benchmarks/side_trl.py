@@ -28,6 +28,34 @@ class Stopwatch(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.started)
 
 
+class Evaluator(TrainerCallback):
+    """Scores greedy answers to the held-out rows, outside the timed part of a step."""
+
+    def __init__(self, settings):
+        self.settings, self.scores = settings, []
+
+    def on_step_end(self, args, state, control, *, model, processing_class, **_):
+        settings, tokenizer = self.settings, processing_class
+        if "eval" not in settings or state.global_step % settings["eval_every"]:
+            return
+        prompts, answers = ([row[key] for row in settings["eval"]] for key in ("prompt", "answer"))
+        texts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False)
+        inputs = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
+        ids = model.generate(
+            **inputs, do_sample=False, use_cache=True, max_new_tokens=settings["max_new_tokens"]
+        )
+        texts = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        rewards = reward_of(settings)(completions=[[{"content": text}] for text in texts], answer=answers)
+        self.scores.append((state.global_step, sum(rewards) / len(rewards)))
+
+    on_train_begin = on_step_end
+
+
+def reward_of(settings):
+    file, _, name = settings["reward"].rpartition(":")
+    return runpy.run_path(file)[name]
+
+
 def sampling_arguments(settings):
     return {
         "per_device_train_batch_size": MICRO_BATCH,
@@ -38,7 +66,6 @@ def sampling_arguments(settings):
 
 
 def grpo(settings, arguments, **parts):
-    file, _, name = settings["reward"].rpartition(":")
     config = trl.GRPOConfig(
         **arguments,
         **sampling_arguments(settings),
@@ -47,7 +74,7 @@ def grpo(settings, arguments, **parts):
         loss_type="dapo",
         epsilon_high=0.28,
     )
-    return trl.GRPOTrainer(args=config, reward_funcs=runpy.run_path(file)[name], **parts)
+    return trl.GRPOTrainer(args=config, reward_funcs=reward_of(settings), **parts)
 
 
 def dpo(settings, arguments, **parts):
@@ -91,7 +118,7 @@ def completion_tokens(trainer, settings, row):
 
 
 def run(job, out):
-    settings, stopwatch = job["settings"], Stopwatch()
+    settings, stopwatch, evaluator = job["settings"], Stopwatch(), Evaluator(job["settings"])
     arguments = {
         "output_dir": str(out),
         "max_steps": settings["steps"],
@@ -112,7 +139,7 @@ def run(job, out):
         arguments,
         model=settings["model"],
         train_dataset=Dataset.from_list([job["rows"][index] for index in job["order"]]),
-        callbacks=[stopwatch],
+        callbacks=[stopwatch, evaluator],
         peft_config=lora(settings["lora_rank"]) if "lora_rank" in settings else None,
     )
     trainer.train()
@@ -125,4 +152,9 @@ def run(job, out):
         )
         for seconds, count, row in zip(stopwatch.seconds, tokens, log, strict=True)
     ]
-    return {"steps": steps, "peak_gb": peak_gb(), "threads": torch.get_num_threads()}
+    return {
+        "steps": steps,
+        "held_out": evaluator.scores,
+        "peak_gb": peak_gb(),
+        "threads": torch.get_num_threads(),
+    }

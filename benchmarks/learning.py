@@ -1,0 +1,90 @@
+"""Trains the demo's recipe with burnish and with TRL, and plots held-out reward against steps and time.
+
+Both sides get the same settings and the same rows in each step. Run it from the project's root.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from itertools import accumulate
+from pathlib import Path
+
+from compare import measure
+from matplotlib.figure import Figure
+
+import burnish
+from burnish.data import Order
+from burnish.rewards.builtin import number
+
+RECIPE = Path("recipes/sums.toml")
+COLOURS = {"burnish": "#c2571a", "TRL": "#3b6ea5"}
+
+
+def correct(completions, answer, **_):
+    """The recipe's reward, as TRL calls one."""
+    return [number(each[0]["content"], wanted) for each, wanted in zip(completions, answer, strict=True)]
+
+
+def ours(seed):
+    with tempfile.TemporaryDirectory(prefix="burnish-benchmark-") as folder:
+        started, flags = time.perf_counter(), ["--seed", str(seed), "--out", folder]
+        subprocess.run(
+            [sys.executable, "-m", "burnish", "run", RECIPE, *flags], stdout=sys.stderr, check=True
+        )
+        history = burnish.Run(folder).history
+        return {
+            "whole_process": time.perf_counter() - started,
+            "seconds": [row["step_time"] for row in history if "step_time" in row],
+            "held_out": [(row["step"], row["eval_reward"]) for row in history if "eval_reward" in row],
+        }
+
+
+def as_chats(path):
+    rows = map(json.loads, Path(path).read_text().splitlines())
+    return [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+
+
+def theirs(seed):
+    recipe = tomllib.loads(RECIPE.read_text())
+    rows, held_out = (as_chats(recipe[key]) for key in ("data", "eval"))
+    job = {"side": "TRL", "workload": "demo", "variant": "", "method": "GRPO", "rows": rows}
+    job["order"] = Order(len(rows), seed).take(recipe["steps"] * recipe["batch_size"])
+    job["settings"] = recipe | {"seed": seed, "reward": f"{__file__}:correct", "eval": held_out}
+    result = measure(job)
+    return {"seconds": [step["seconds"] for step in result["steps"]], "held_out": result["held_out"]}
+
+
+def plot(results, path):
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    by_step, by_time = figure.subplots(1, 2, sharey=True)
+    for each in results:
+        (steps, rewards), spent = zip(*each["held_out"], strict=True), [0, *accumulate(each["seconds"])]
+        style = {"color": COLOURS[each["side"]], "marker": "o", "markersize": 3, "alpha": 0.8}
+        by_step.plot(steps, rewards, label=None if each["seed"] else each["side"], **style)
+        by_time.plot([spent[step] for step in steps], rewards, **style)
+    by_step.set(xlabel="step", ylabel="held-out reward", ylim=(0, 1), xticks=steps)
+    by_time.set(xlabel="seconds of training")
+    by_step.legend(frameon=False)
+    for axes in (by_step, by_time):
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=120)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=3, metavar="N")
+    parser.add_argument("--plot", type=Path, default=Path("docs/learning.png"), metavar="FILE")
+    arguments, results = parser.parse_args(), []
+    for seed in range(arguments.seeds):
+        for side, train in {"burnish": ours, "TRL": theirs}.items():
+            results.append({"side": side, "seed": seed} | train(seed))
+            print(json.dumps(results[-1]), flush=True)
+    plot(results, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
