@@ -1,4 +1,4 @@
-"""Prints burnish's time and peak memory for one step at ten times the completions, and on a long completion."""
+"""Prints the time and peak memory of one step at ten times the completions, and on a long completion."""
 
 from compare import measure
 from synthetic import make_rows
