@@ -9,6 +9,7 @@ from torch.nn.functional import logsigmoid, pad
 from burnish.config.offline import DPO
 from burnish.groups import Batch, Group
 from burnish.methods.pairs import SIDES, PairMethod
+from burnish.model.kernel import token_logps
 from burnish.model.language_model import LanguageModel
 from burnish.training.models import Models
 
@@ -85,7 +86,8 @@ class DPOMethod(PairMethod[DPO]):
         """Each token's log-probability, and the mean of its logits."""
 
         def logp_and_mean(logits: Tensor, tokens: slice) -> Tensor:
-            return torch.stack([batch.pick(logits.log_softmax(-1), tokens), logits.detach().mean(-1)], 1)
+            # As the reference computes them, so that an untrained policy ties exactly and not by rounding.
+            return torch.stack([token_logps(logits, batch.targets[tokens]), logits.detach().mean(-1)], 1)
 
         return self.policy.reduce(batch, logp_and_mean).unbind(1)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from burnish.config.offline import SFT
 from burnish.groups import Batch
 from burnish.methods.offline import OfflineMethod
+from burnish.model.kernel import token_logps
 
 
 class SFTMethod(OfflineMethod[SFT]):
@@ -17,7 +18,7 @@ class SFTMethod(OfflineMethod[SFT]):
     def loss(self, batch: Batch) -> Tensor:
         def logp_and_hit(logits: Tensor, tokens: slice) -> Tensor:
             hit = batch.pick(logits, tokens) == logits.detach().amax(-1)
-            return torch.stack([batch.pick(logits.log_softmax(-1), tokens), hit], 1)
+            return torch.stack([token_logps(logits, batch.targets[tokens]), hit], 1)
 
         logp, hit = self.policy.reduce(batch, logp_and_hit).unbind(1)
         self.metrics.mean("mean_token_accuracy", hit)
