@@ -183,7 +183,13 @@ PAIRS = [
 CHATS = [
     {"messages": [{"role": role, "content": text} for role, text in turns]}
     for turns in (
-        [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Bye"), ("assistant", "So")],
+        [
+            ("system", "Be brief."),
+            ("user", "Hi"),
+            ("assistant", "Hello"),
+            ("user", "Bye"),
+            ("assistant", "So"),
+        ],
         [("user", "Name a colour."), ("assistant", "Red, or else blue.")],
         [("user", "1?"), ("assistant", "2"), ("user", "3?"), ("assistant", "4"), ("user", "Thanks")],
     )

@@ -100,7 +100,9 @@ def test_a_token_that_spans_the_prompts_end_is_trained():
     tokenizer.add_tokens([": y"])
     renderer = Renderer(tokenizer)
     marked = mark_text(renderer, "Q: ", "yes")
-    assert marked.ids == [*tokenizer.encode("Q: yes"), END] and trained(renderer, [marked]) == [": yes<|end|>"]
+    assert marked.ids == [*tokenizer.encode("Q: yes"), END] and trained(renderer, [marked]) == [
+        ": yes<|end|>"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -54,11 +54,15 @@ def test_gradient_and_log_follow_the_formula(model, teacher, settings):
             set_weights(student, update.weights).zero_grad()
             terms = []
             for each in update.sequences:
-                new, old, taught = (token_logps(m, each, settings.temperature) for m in (student, sampler, frozen))
+                new, old, taught = (
+                    token_logps(m, each, settings.temperature) for m in (student, sampler, frozen)
+                )
                 task = REWARDS[each.row][each.number] - fmean(REWARDS[each.row]) if settings.reward else 0
                 weight, kl = (new - old).exp(), new.detach() - taught
                 full = settings.estimator == "full"
-                terms.append(naive_reverse_kl(student, frozen, each) - weight * task if full else weight * (kl - task))
+                terms.append(
+                    naive_reverse_kl(student, frozen, each) - weight * task if full else weight * (kl - task)
+                )
                 log["reverse_kl"] += kl.tolist()
                 log["advantage"] += (task - kl).tolist()
                 log["importance_weight"] += weight.tolist()
@@ -90,7 +94,9 @@ def test_vocabularies_may_differ_in_padding(tmp_path, padded, estimator):
     module.resize_token_embeddings(VOCABULARY_SIZE)
     module.save_pretrained(narrow := tmp_path / "narrow")
     tiny_tokenizer().save_pretrained(narrow)
-    (step,) = run(*((wide, narrow) if padded == "student" else (narrow, wide)), estimator=estimator, steps=1).steps
+    (step,) = run(
+        *((wide, narrow) if padded == "student" else (narrow, wide)), estimator=estimator, steps=1
+    ).steps
     assert max(max(each.ids) for each in step.sampled) < VOCABULARY_SIZE
     # They are one model but for the padding, so it alone could set them apart.
     assert [step.log[key] for key in ("reverse_kl", "loss")] == pytest.approx([0, 0], abs=1e-5)

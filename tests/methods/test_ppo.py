@@ -36,7 +36,9 @@ def run(model, kind=burnish.PPO, **settings):
 def naive_gae(rewards, values, gamma, decay):
     """The discounted sum of the temporal differences that follow each token."""
     errors = [r + gamma * after - v for r, v, after in zip(rewards, values, [*values[1:], 0], strict=True)]
-    return [sum((gamma * decay) ** n * error for n, error in enumerate(errors[t:])) for t in range(len(errors))]
+    return [
+        sum((gamma * decay) ** n * error for n, error in enumerate(errors[t:])) for t in range(len(errors))
+    ]
 
 
 class ActorCritic:
@@ -74,7 +76,9 @@ def naive_targets(settings, model, reference, sampled, kl_coef, log):
         score = REWARDS[each.row][each.number] - settings.missing_eos_penalty * each.truncated
         rewards = -kl_coef * kl
         rewards[-1] += score
-        advantage = torch.tensor(naive_gae(rewards.tolist(), value.tolist(), settings.gamma, settings.gae_lambda))
+        advantage = torch.tensor(
+            naive_gae(rewards.tolist(), value.tolist(), settings.gamma, settings.gae_lambda)
+        )
         targets[each] = [logp, value, advantage, advantage + value]
         log["objective/kl"].append(float(kl.sum()))
         log["objective/entropy"].append(-float(logp.sum()))
@@ -103,7 +107,10 @@ def assert_follows_the_formula(trace):
             ratio = (logp - old_logp).exp()
             free, held = -advantage * ratio, -advantage * ratio.clamp(0.8, 1 + settings.clip_high)
             near = old_value + (value - old_value).clamp(-settings.value_clip, settings.value_clip)
-            policy_loss, value_loss = free.max(held), 0.5 * ((value - returns) ** 2).max((near - returns) ** 2)
+            policy_loss, value_loss = (
+                free.max(held),
+                0.5 * ((value - returns) ** 2).max((near - returns) ** 2),
+            )
             loss = policy_loss.mean() + settings.value_coef * value_loss.mean()
             loss.backward()
             assert_same_gradients(update.gradient, model.gradient())
@@ -125,7 +132,14 @@ def assert_follows_the_formula(trace):
     "settings",
     [
         {},
-        {"gamma": 0.9, "gae_lambda": 0.7, "whiten": False, "value_coef": 1, "clip_high": 0.3, "token_budget": 1},
+        {
+            "gamma": 0.9,
+            "gae_lambda": 0.7,
+            "whiten": False,
+            "value_coef": 1,
+            "clip_high": 0.3,
+            "token_budget": 1,
+        },
         {"missing_eos_penalty": 1.5, "minibatches": 2, "temperature": 1.25, "token_budget": 50},
     ],
     ids=["defaults", "discounted and unwhitened", "end penalty and minibatches"],
@@ -148,7 +162,9 @@ def test_the_kl_coefficient_falls_below_the_target_and_rises_above_it(model):
 
 def test_the_value_head_starts_at_zero_and_has_its_own_rate(model):
     trace = run(model, steps=1, passes=1, lr=1e-3, critic_lr=0.05)
-    moved = {name: (each - trace.steps[0].weights[name]).abs().max() for name, each in trace.final_weights.items()}
+    moved = {
+        name: (each - trace.steps[0].weights[name]).abs().max() for name, each in trace.final_weights.items()
+    }
     assert not trace.steps[0].weights["value_head/weight"].any()
     # Adam's first step is as long as the rate.
     assert [moved["value_head/weight"], moved["lm_head.weight"]] == pytest.approx([0.05, 1e-3], rel=1e-2)
@@ -171,7 +187,9 @@ def test_unscored_samples_are_left_out(model, kind):
 
 
 def test_rloos_gradient_and_log_do_not_depend_on_the_token_budget(model):
-    whole, split = (run(model, burnish.RLOO, missing_eos_penalty=1, token_budget=n).steps[0] for n in (999, 1))
+    whole, split = (
+        run(model, burnish.RLOO, missing_eos_penalty=1, token_budget=n).steps[0] for n in (999, 1)
+    )
     assert_same_gradients(split.updates[0].gradient, whole.updates[0].gradient)
     keys = [key for key in whole.log if key.startswith(("objective", "loss", "val", "policy"))]
     assert [split.log[key] for key in keys] == pytest.approx([whole.log[key] for key in keys], abs=1e-4)
