@@ -15,10 +15,11 @@ MOST_ROWS_BETWEEN_LOOKS = 2000
 
 
 class Watch:
-    """Looks each time the log has grown by a tenth, at exactly that many rows. Many looks give chance many
-    tries, so it warns only of what two looks in a row have found.
+    """Looks each time the log has grown by a tenth, at exactly that many rows.
 
-    What it says therefore depends on the rows alone, not on when it is called. A resumed run gives it the rows
+    Many looks give chance many tries, so it warns only of what two looks in a row have found.
+
+    What it says depends on the rows alone, not on when it is called. A resumed run gives it the rows
     so far and drops the answer, and is then told what an uninterrupted run would be.
     """
 

@@ -1,7 +1,7 @@
 """Tells a change in a noisy, autocorrelated series from chance. Every series given here is finite."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -110,6 +110,16 @@ def largest_move(series: Series, direction: int) -> Change:
     late = int(np.argmax(means[rows:] - np.minimum.accumulate(means)[:-rows])) + rows
     early = int(np.argmin(means[: late - rows + 1]))
     return compare(series[early : early + rows], series[late : late + rows], noise_of(series.values))
+
+
+def from_first_row(series: Series, late: Series) -> Change:
+    """If the first update does the harm, only the first row shows the model as it was.
+
+    That row must lie beyond every other, and its jump is then no part of the noise.
+    """
+    first, rest = series.values[0], series.values[1:]
+    change = compare(series[:1], late, noise_of(rest))
+    return change if first > rest.max() or first < rest.min() else replace(change, z=0.0)
 
 
 def is_above(series: Series, level: float) -> bool:

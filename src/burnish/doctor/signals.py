@@ -108,7 +108,7 @@ class Signals:
 
     @cached_property
     def entropy(self) -> Series | None:
-        """Per token where the log allows. Old logs add -1 for each pad to the sum, which then says nothing."""
+        """Per token where the log allows. Old logs add -1 for each pad to the sum, which spoils it."""
         summed = self.get("objective/entropy")
         usable = summed and summed.values.min() >= 0
         return self.any(*TOKEN_ENTROPY) or (self.per_token(summed) or summed if summed and usable else None)

@@ -17,6 +17,7 @@ from burnish.rewards import Rewards, Sample, Scores
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
 from burnish.runlog.metrics import OUR_KEYS
+from burnish.runlog.samples import record_length_correlation, record_repetition
 from burnish.training.method import Method, UnusableRow, sample_row
 from burnish.training.models import Models
 
@@ -116,6 +117,7 @@ class OnlineMethod(Method[S]):
         self.metrics.mean("reward", scores.total)
         self.metrics.std("reward_std", scores.total)
         self.metrics.mean("frac_reward_zero_std", [all_equal(rewards_of([group])) for group in groups])
+        record_length_correlation(self.metrics, ([(len(c), c.reward) for c in g.completions] for g in groups))
         self.metrics.sum("reward_failures", scores.failures)
         for name, values in scores.by_name.items():
             self.metrics.mean(f"rewards/{name}/mean", values)
@@ -208,6 +210,7 @@ class OnlineMethod(Method[S]):
             getattr(self.metrics, kind)(f"completions/{kind}_terminated_length", terminated)
             self.metrics.otherwise(f"completions/{kind}_terminated_length", 0.0)
         self.metrics.mean("completions/clipped_ratio", [each.truncated for each in completions])
+        record_repetition(self.metrics, (each.ids for each in completions))
         self.metrics.ratio("entropy", sum(float(each["entropy"].sum()) for each in completions), sum(lengths))
 
 

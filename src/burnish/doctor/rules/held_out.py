@@ -112,9 +112,9 @@ def best_not_significant(signals: Signals) -> Finding | None:
     nearest = int(np.argmin(np.abs(tied.values - choice.value)))
     stderr = need(signals.stderr(series), "standard error")
     evidence = (
-        f"{choice.key} is best at step {choice.step} ({amount(choice.value)}), but step {tied.steps[nearest]} "
-        f"has {amount(tied.values[nearest])}, and each has a standard error of about "
-        f"{amount(float(np.median(stderr.values[series.steps >= tied.steps[0]])))}."
+        f"{choice.key} is best at step {choice.step} ({amount(choice.value)}), but step "
+        f"{tied.steps[nearest]} has {amount(tied.values[nearest])}, and each has a standard error of "
+        f"about {amount(float(np.median(stderr.values[series.steps >= tied.steps[0]])))}."
     )
     advice = "Likely luck decided between them. Evaluate on more rows before calling one the best."
     rows = series[np.isin(series.steps, (*choice.ties, choice.step))]

@@ -1,5 +1,7 @@
 """Whether the run's goal improved, stalled or fell apart."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from burnish.doctor.findings import Finding
@@ -9,6 +11,7 @@ from burnish.doctor.noise import (
     Change,
     compare,
     end,
+    from_first_row,
     largest_move,
     last_streak,
     mean,
@@ -42,6 +45,9 @@ def reward_collapse(signals: Signals) -> Finding | None:
     if fall.z > -SEARCHED or size < max((fall.before - start) / 2, least):
         return None
     halfway, now = fall.before - size / 2, mean(score[-window(score) :])
+    recovered = now >= fall.before - size / 4
+    if recovered and fall.z > -SEARCHED - 1:  # Slow noise dips and comes back too.
+        return None
     later = score[score.steps > fall.early.steps[-1]]
     before, low, last = (amount(goal.sign * each) for each in (fall.before, fall.after, now))
     evidence = (
@@ -50,27 +56,25 @@ def reward_collapse(signals: Signals) -> Finding | None:
     )
     rate = between(signals.get("learning_rate"), later)
     advice = (
-        f"Likely the learning rate{f' ({rate.values.max():.2g})' if rate else ''} is too high for so little "
-        "restraint. Go back to a checkpoint before the fall, and lower it (--lr) or add a KL term (--kl-coef)."
+        f"Likely the learning rate{f' ({rate.values.max():.2g})' if rate else ''} is too high. "
+        "Go back to a checkpoint before the fall, and lower it (--lr) or add a KL term (--kl-coef)."
     )
     streak = last_streak(later, later.values < halfway)
     fatal = is_long(streak) and start_to_end(streak).z < 1 and _is_degenerate(signals, fall.early, streak)
-    # A run is past it once it is as good as before, within noise.
-    harmed = now < halfway or compare(fall.early, end(score), noise_of(score.values)).z < -1
     rows = later[later.values < halfway] or fall.late
-    severity = "error" if harmed and now < fall.before - size / 4 else "warning"
-    return found("reward_collapse", severity, rows, evidence, advice, fatal=fatal)
+    return found("reward_collapse", "warning" if recovered else "error", rows, evidence, advice, fatal=fatal)
 
 
 def _largest_fall(score: Series) -> Change:
     """If the first update does the harm, only the first row shows what the model could do."""
-    fall = largest_move(score, -1)
-    if score.values[0] <= score.values[1:].max():
-        return fall
-    rows = window(score)
+    fall, rows, noise = largest_move(score, -1), window(score), noise_of(score.values)
+    # The highest stretch is high partly by luck, so the fall must show from the rows around it too.
+    first = int(np.searchsorted(score.steps, fall.early.steps[0]))
+    around = score[max(first - rows, 0) : first + 2 * rows]
+    around = around[around.steps < fall.late.steps[0]]
+    fall = replace(fall, z=max(fall.z, compare(around, fall.late, noise).z))
     low = int(np.argmin(rolling_mean(score.values[1:], rows))) + 1
-    at_once = compare(score[:1], score[low : low + rows], noise_of(score.values))
-    return min(fall, at_once, key=lambda change: change.z)
+    return min(fall, from_first_row(score, score[low : low + rows]), key=lambda change: change.z)
 
 
 def _is_degenerate(signals: Signals, healthy: Series, fallen: Series) -> bool:

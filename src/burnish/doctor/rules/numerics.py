@@ -6,7 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from burnish.doctor.findings import Finding
-from burnish.doctor.noise import CLEAR, compare, end, last_streak, median, noise_of, start_to_end
+from burnish.doctor.noise import (
+    CLEAR,
+    compare,
+    end,
+    from_first_row,
+    last_streak,
+    logarithm,
+    mean,
+    median,
+    noise_of,
+    start_to_end,
+)
 from burnish.doctor.rules.wording import amount, found, is_long, steps_in, steps_of
 from burnish.doctor.signals import Signals, Unchecked, between, need
 from burnish.runlog.log import Series
@@ -102,7 +113,7 @@ class Spike:
 
 
 def highest_spike(series: Series, factor: float) -> Spike | None:
-    """Rows `factor` times as high as those before them, and further out than that many rows reach by chance."""
+    """Rows `factor` times as high as those before them, and further out than chance would take any."""
     series = series[series.values > 0]
     if len(series) < 15:
         return None
@@ -162,14 +173,15 @@ def loss_spike(signals: Signals) -> Finding | None:
 
 def _divergence(loss: Series) -> Finding | None:
     """A loss that ends well above where the untrained model had it."""
-    last, noise = end(loss), noise_of(loss.values)
-    first = loss[:1] if loss.values[0] < loss.values[1:].min() else loss[: max(len(loss) // 20, 3)]
-    change = compare(first, last, noise)
-    if not (change.before > 0 and median(last) > 1.5 * change.before and change.z > CLEAR):
+    logs, last = logarithm(loss), end(loss)
+    gradual = compare(logs[: max(len(logs) // 20, 3)], end(logs), noise_of(logs.values))
+    change = max(gradual, from_first_row(logs, logs[1:]), key=lambda each: each.z)
+    start = mean(loss[: len(change.early)])
+    if not (start > 0 and median(last) > 1.5 * start and change.z > CLEAR):
         return None
-    evidence = f"loss rose from {amount(change.before)} at the start to {amount(change.after)} at the end."
+    evidence = f"loss rose from {amount(start)} at the start to {amount(mean(last))} at the end."
     advice = "Likely too high a learning rate. Start again with a tenth of it, and with warm-up."
-    streak = last_streak(loss, loss.values > 2 * change.before)
-    rows = last_streak(loss, loss.values > change.before) or last
+    streak = last_streak(loss, loss.values > 2 * start)
+    rows = last_streak(loss, loss.values > start) or last
     fatal = is_long(streak) and start_to_end(streak).z > -1
     return found("loss_spike", "error", rows, evidence, advice, fatal=fatal)

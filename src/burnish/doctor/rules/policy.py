@@ -10,6 +10,7 @@ from burnish.doctor.noise import (
     SEARCHED,
     compare,
     end,
+    from_first_row,
     is_above,
     largest_move,
     last_streak,
@@ -68,7 +69,7 @@ def kl_blowup(signals: Signals) -> Finding | None:
     else:
         return None
     advice = (
-        "Likely the learning rate is too high or the KL weight too low, so the policy has left its reference. "
+        "Likely the learning rate is too high or the KL weight too low, so the policy ran away. "
         "Read some samples; then lower the one (--lr) or raise the other (--kl-coef)."
     )
     return found("kl_blowup", "warning", rows, evidence, advice)
@@ -79,6 +80,10 @@ def entropy_collapse(signals: Signals) -> Finding | None:
     entropy = need(signals.entropy, "entropy", rows=6)
     logs = logarithm(entropy)
     move, first = largest_move(logs, -1), logs[: max(len(logs) // 50, 2)]
+    # Near zero a logarithm is all noise, so a fall at the first update is judged on the plain values.
+    at_once = from_first_row(entropy, end(entropy))
+    if at_once.z < min(move.z, -SEARCHED):
+        move, first = at_once, at_once.early
     start, low = mean(entropy[: len(first)]), mean(between(entropy, move.late) or entropy)
     if start <= 0 or low > start / 4 or min(move.z, start_to_end(logs).z) > -SEARCHED:
         return None
@@ -135,7 +140,7 @@ def zero_variance_groups(signals: Signals) -> Finding | None:
 
 
 def sampler_mismatch(signals: Signals) -> Finding | None:
-    """On the same weights the ratio's mean is 1 at any level, and rounding leaves a gap of a few hundredths."""
+    """On the same weights the ratio's mean is 1, and rounding leaves a gap of a few hundredths."""
     ratio, gap = signals.get(*RATIOS), signals.get(GAP)
     need(ratio or gap, "comparison of sampler and trainer")
     advice = (

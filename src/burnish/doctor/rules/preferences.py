@@ -1,6 +1,6 @@
 """Faults of training on chosen and rejected answers."""
 
-from burnish.doctor.findings import Finding
+from burnish.doctor.findings import Finding, Severity
 from burnish.doctor.noise import end, is_above, last_streak, mean, median, since_above
 from burnish.doctor.rules.wording import amount, found, is_long, steps_in
 from burnish.doctor.signals import ACCURACY, MARGIN, Signals, between, need
@@ -36,7 +36,7 @@ def preference_saturated(signals: Signals) -> Finding | None:
     )
     fatal = is_long(last_streak(loss, abs(loss.values) < DEAD_LOSS))
     keys = [each.key for each in figures.values() if each and each.key != rows.key]
-    severity = "error" if fatal else "warning"
+    severity: Severity = "error" if fatal else "warning"
     return found("preference_saturated", severity, rows, evidence, advice, *keys, fatal=fatal)
 
 
@@ -53,7 +53,7 @@ def likelihood_displacement(signals: Signals) -> Finding | None:
         evidence += f" rewards/rejected is {amount(mean(end(rejected)))}."
     advice = (
         "Likely the two answers of a pair are so alike that both are pushed down, in favour of other text. "
-        "Read some samples; then raise beta, lower the learning rate, or add an SFT term on the chosen answers."
+        "Read some samples; then raise beta, lower the learning rate, or add an SFT term."
     )
     return found(
         "likelihood_displacement", "warning", since_above(lost, 0.5), evidence, advice, "logps/chosen"
