@@ -28,7 +28,8 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        return _app(show_all=ALL_FLAGS in arguments)(arguments) or 0
+        known = ["--help" if each == ALL_FLAGS else each for each in arguments]  # A command knows only this.
+        return _app(show_all=ALL_FLAGS in arguments)(known) or 0
     except CycloptsError as error:
         return _fail(InputError(str(error)))
     except BurnishError as error:
