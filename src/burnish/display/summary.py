@@ -75,12 +75,12 @@ def _verdict(outcome: Outcome) -> list[Text]:
     else:
         verdict = Text("Worse", "bold red")
     low, high = figure(change.mean - change.margin), figure(change.mean + change.margin)
+    # With no spread to go by, an interval would claim a certainty that a few rows cannot give.
+    spread = f"95% interval {low} to {high}" if change.stderr else "the same on every row"
     return [
         Text(
             f"{title}: {figure(before.mean)} ± {figure(before.stderr)} before, "
             f"{figure(after.mean)} ± {figure(after.stderr)} after (standard errors, {change.rows} rows)"
         ),
-        Text.assemble(
-            verdict, f": {'+' * (change.mean >= 0)}{figure(change.mean)}, 95% interval {low} to {high}."
-        ),
+        Text.assemble(verdict, f": {'+' * (change.mean >= 0)}{figure(change.mean)}, {spread}."),
     ]

@@ -139,7 +139,7 @@ def _explain(name: str, part: str, error: Exception) -> str:
         return f"The model '{name}' brings its own code. Read it, then pass --trust-remote-code to run it."
     if (path / "config.toml").is_file():
         return f"'{name}' is a run's folder. Give its model: {path / 'final'}, or one of its checkpoints."
-    if path.is_dir() and not (path / "config.json").is_file():
+    if path.is_dir() and not any((path / file).is_file() for file in ("config.json", "adapter_config.json")):
         return f"The folder '{name}' holds no config.json. Give the folder that save_pretrained wrote."
     if part == "config" and not path.is_dir() and isinstance(error, OSError):
         return (

@@ -27,7 +27,7 @@ class Tape(TorchDispatchMode):
     """Run a pass inside it, without gradients. Then change the inputs in place, and `play` it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.is_playable = True
         self._calls: list[Callable[[], object]] = []
         self._alive: list[object] = []
@@ -35,11 +35,11 @@ class Tape(TorchDispatchMode):
 
     def __enter__(self) -> "Tape":
         self._token = cpu.recorded_calls.set(self._calls)
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         cpu.recorded_calls.reset(self._token)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
