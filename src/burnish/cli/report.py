@@ -11,7 +11,7 @@ from burnish.errors import InputError
 
 
 def report(
-    *paths: Annotated[str, Parameter(name="PATH", metavar="")],
+    *paths: Annotated[str, Parameter(name="PATH", metavar="", allow_leading_hyphen=True)],
     out: Annotated[Path, Parameter(metavar="FILE")] = Path("report.html"),
 ) -> int:
     """Write one HTML page about a run, or compare several.
@@ -30,6 +30,8 @@ def report(
     out = out.expanduser()
     if not paths:
         raise InputError("Name a run, as in: burnish report runs/a --out report.html")
+    if flag := next((path for path in paths if path.startswith("--")), None):
+        raise InputError(f"There is no flag {flag}. The only one is --out.")
     if out.suffix.lower() not in (".html", ".htm"):  # Also keeps a slip from overwriting a log.
         raise InputError(f"--out names the page, so it ends in .html. {out} does not.")
     diagnoses = []
