@@ -254,3 +254,11 @@ def test_the_sample_metrics_match_naive_formulas():
     assert metrics.result() == pytest.approx(
         {REPETITION: 11 / 20, LENGTH_CORRELATION: np.corrcoef([-1, 1, -10, 10], [-0.5, 0.5, -2, 2])[0, 1]}
     )
+
+
+@pytest.mark.parametrize("size", [6, 7, 48])
+def test_completions_of_one_length_have_no_correlation_with_it(size):
+    metrics = Metrics()
+    for length in range(1, 40):
+        record_length_correlation(metrics, [[(length, float(reward)) for reward in range(size)]])
+    assert not metrics.result()

@@ -27,7 +27,7 @@ def record_length_correlation(metrics: Metrics, groups: Iterable[Sequence[tuple[
         scored = [(length, reward) for length, reward in group if reward is not None]
         if len({reward for _, reward in scored}) > 1:
             for column, values in zip((lengths, rewards), zip(*scored, strict=True), strict=True):
-                centre = sum(value / len(values) for value in values)
+                centre = statistics.mean(values)  # Exact, so that equal lengths give zeros.
                 column += [value - centre for value in values]
     if len(lengths) >= FEWEST_SAMPLES and any(lengths):
         largest = max(map(abs, rewards))  # Or else tiny rewards would square to zero, and huge ones overflow.
