@@ -35,6 +35,7 @@ FORMS = {
     "a code fence": lambda rows: f"```json\n{state(rows, indent=2)}\n```\n".encode(),
     "a bare list": lambda rows: json.dumps(rows).encode(),
     "a row a line": lambda rows: lines(rows).encode(),
+    "spare commas": lambda rows: lines(rows).replace("}\n", ",},\n").encode(),
     "numbers as strings": lambda rows: state([{k: str(v) for k, v in row.items()} for row in rows]).encode(),
     "nulls and text": lambda rows: state([row | {"x": None, "y": ["a"], "z": "b"} for row in rows]).encode(),
     "a row a key": lambda rows: state(

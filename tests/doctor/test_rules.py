@@ -262,3 +262,11 @@ def test_completions_of_one_length_have_no_correlation_with_it(size):
     for length in range(1, 40):
         record_length_correlation(metrics, [[(length, float(reward)) for reward in range(size)]])
     assert not metrics.result()
+
+
+def test_equal_lengths_have_no_correlation_with_reward():
+    metrics = Metrics()
+    for size in range(4, 12):
+        for length in range(1, 40):
+            record_length_correlation(metrics, [[(length, float(reward)) for reward in range(size)]])
+    assert metrics.result() == {}

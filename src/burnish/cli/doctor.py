@@ -20,7 +20,7 @@ NARROWEST, WIDEST = 40, 100
 
 
 def doctor(
-    *paths: Annotated[str, Parameter(name="PATH", allow_leading_hyphen=True)],
+    *paths: Annotated[str, Parameter(name="PATH", metavar="", allow_leading_hyphen=True)],
     as_json: Annotated[bool, Parameter(name="--json", negative="", show_default=False)] = False,
     fail_on: Annotated[Literal["error", "warning", "never"], Parameter(metavar="LEVEL")] = "error",
 ) -> int:

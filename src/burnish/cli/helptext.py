@@ -24,7 +24,7 @@ class HelpFormatter:
             rows = [_row(_label(entry), _description(entry), console.width) for entry in entries]
             console.out(f"{panel.title}:", *rows, "", sep="\n", highlight=False)
         else:
-            names = " ".join(entry.names[-1 if entry.default == "True" else 0] for entry in entries)
+            names = " ".join(max(entry.names, key=lambda name: name.startswith("--no-")) for entry in entries)
             console.out(
                 _row(f"{panel.title}:", names, console.width, indent=0, label_width=14), highlight=False
             )

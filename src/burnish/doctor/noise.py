@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +55,7 @@ def noise_of(values: Floats) -> Noise:
     block = math.ceil(len(values) / MOST_BLOCKS)
     means = values[len(values) % block :].reshape(-1, block).mean(1)
     jumps = np.diff(means)
-    jump = float(np.abs(jumps - np.median(jumps)).mean()) * math.sqrt(math.pi) / 2
+    jump = float(np.abs(jumps - middle(jumps)).mean()) * math.sqrt(math.pi) / 2
     residuals = np.concatenate(
         [_off_line(part) for part in np.array_split(means, max(len(means) // BLOCKS_A_TREND, 1))]
     )
@@ -135,7 +136,13 @@ def mean(series: Series) -> float:
 
 
 def median(series: Series) -> float:
-    return float(np.median(series.values))
+    return float(middle(series.values))
+
+
+def middle(values: NDArray[Any]) -> Any:
+    """The median along the last axis. numpy's own imports `numpy.ma`, which takes longer than every rule."""
+    ordered, count = np.sort(values), values.shape[-1]
+    return (ordered[..., (count - 1) // 2] + ordered[..., count // 2]) / 2
 
 
 def rolling_mean(values: Floats, rows: int) -> Floats:
@@ -145,7 +152,7 @@ def rolling_mean(values: Floats, rows: int) -> Floats:
 
 def stride(series: Series) -> int:
     """Steps a row."""
-    return int(np.median(np.diff(series.steps))) if len(series) > 1 else max(int(series.steps[0]), 1)
+    return int(middle(np.diff(series.steps))) if len(series) > 1 else max(int(series.steps[0]), 1)
 
 
 def window(series: Series) -> int:

@@ -120,7 +120,8 @@ def _read_lines(text: str) -> Document:
     for number, line in enumerate(lines, 1):
         if line := line.strip(" \t,\0"):
             try:
-                document.rows.append(_DECODER.decode(line))
+                spare_comma = line.endswith((",}", ", }"))  # As deleting the last metric leaves.
+                document.rows.append(_DECODER.decode(line.rstrip(" }")[:-1] + "}" if spare_comma else line))
             except ValueError:
                 damaged.append(number)
         if len(damaged) > 100 + len(document.rows):  # It is some other kind of file.

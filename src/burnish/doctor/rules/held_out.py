@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from burnish.doctor.findings import Choice, Finding
-from burnish.doctor.noise import CLEAR, start_to_end
+from burnish.doctor.noise import CLEAR, middle, start_to_end
 from burnish.doctor.rules.wording import amount, found
 from burnish.doctor.signals import ACCURACY, REWARDED, Goal, Signals, Unchecked, need
 from burnish.runlog.log import is_evaluation
@@ -57,7 +57,7 @@ def _best_before_decline(signals: Signals, goal: Goal) -> int | None:
         noise = math.hypot(stderr.values[best], stderr.values[-1]) / math.sqrt(2)
     elif len(values) >= (5 if goal.sign < 0 else 8):
         # The same rows are scored each time, so only the wobble of the curve is noise.
-        noise = float(np.median(np.abs(np.diff(values, 2)))) / 1.65
+        noise = float(middle(np.abs(np.diff(values, 2)))) / 1.65
     elif goal.sign < 0:
         noise = stderr.values[-1] if stderr else abs(values[best]) / 50
     else:
@@ -114,7 +114,7 @@ def best_not_significant(signals: Signals) -> Finding | None:
     evidence = (
         f"{choice.key} is best at step {choice.step} ({amount(choice.value)}), but step "
         f"{tied.steps[nearest]} has {amount(tied.values[nearest])}, and each has a standard error of "
-        f"about {amount(float(np.median(stderr.values[series.steps >= tied.steps[0]])))}."
+        f"about {amount(float(middle(stderr.values[series.steps >= tied.steps[0]])))}."
     )
     advice = "Likely luck decided between them. Evaluate on more rows before calling one the best."
     rows = series[np.isin(series.steps, (*choice.ties, choice.step))]

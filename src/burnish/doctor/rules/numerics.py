@@ -15,6 +15,7 @@ from burnish.doctor.noise import (
     logarithm,
     mean,
     median,
+    middle,
     noise_of,
     start_to_end,
 )
@@ -119,18 +120,18 @@ def highest_spike(series: Series, factor: float) -> Spike | None:
         return None
     logs, block = np.log(series.values), min(max(len(series) // 10, 5), 50)
     blocks = logs[: len(logs) // block * block].reshape(-1, block)
-    levels = np.median(blocks, 1)
-    spreads = 1.48 * np.median(np.abs(blocks - levels[:, None]), 1)
+    levels = middle(blocks)
+    spreads = 1.48 * middle(np.abs(blocks - levels[:, None]))
     previous = np.maximum(np.arange(len(logs)) // block - 1, 0)
     # Against the run as a whole too, since a ratio to a level near zero is only noise.
-    usual = np.maximum(levels[previous], np.median(logs))
+    usual = np.maximum(levels[previous], middle(logs))
     usual[:block] = np.inf
-    spread = np.maximum(spreads[previous], 1.05 * np.median(np.abs(np.diff(logs))))
+    spread = np.maximum(spreads[previous], 1.05 * middle(np.abs(np.diff(logs))))
     excess = logs - usual
     # Real noise has heavy tails, whose extreme grows as the logarithm of the count and not as its root.
     stands_out = excess > np.maximum(spread * 1.5 * math.log(len(logs)), math.log(factor))
     # A run that starts high and settles does not spike by coming part of the way back.
-    places = np.flatnonzero(stands_out & (series.values > np.median(series.values[:3]) / 2))
+    places = np.flatnonzero(stands_out & (series.values > middle(series.values[:3]) / 2))
     if not len(places):
         return None
     top = places[np.argmax(excess[places])]

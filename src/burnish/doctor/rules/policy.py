@@ -151,7 +151,7 @@ def sampler_mismatch(signals: Signals) -> Finding | None:
         off = (ratio.values - 1) * math.copysign(1, median(ratio) - 1)
         few = len(ratio) < 8
         if off.min() > 0.1 if few else noise_of(off).z(float(off.mean()) - 0.05, len(off)) > CLEAR:
-            low, high = np.quantile(ratio.values, [0, 1] if few else [0.1, 0.9])
+            low, high = np.sort(ratio.values)[[len(ratio) // 10, -1 - len(ratio) // 10]]
             evidence = (
                 f"The mean ratio of trainer to sampler is {amount(low)}-{amount(high)}, where 1 is right."
             )
