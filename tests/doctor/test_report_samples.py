@@ -52,7 +52,7 @@ def test_a_files_own_answers_are_ranked_by_the_last_evaluation(tmp_path):
 
 def test_damaged_lines_are_passed_over(tmp_path):
     path = tmp_path / "samples.jsonl"
-    write_rows(path, [sample(1, 0, 1), [], {"step": 1}, sample(1, 1, float("nan")), sample(1, 2, "high")])
+    write_rows(path, [sample("1.0", 0, 1), [], {"step": 1}, sample(1, 1, float("nan")), sample(1, 2, "high")])
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b'\xff\n{"step": 2, "spl')
     assert [each.prompt for each in select(path, 2).best] == ["p0"]
 

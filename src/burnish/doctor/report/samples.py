@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from burnish.runlog.log import number
+from burnish.runlog.log import number, step_of
 
 SHOWN = 3
 ROWS_FOLLOWED = 1000
@@ -121,15 +121,15 @@ def select(path: Path, last_step: int, measure: str = "reward") -> Selection:
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
     """A line that is no sample, such as a last one that is still being written, is passed over."""
-    with path.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
         for line in file:
             try:
                 row = json.loads(line)
             except (ValueError, RecursionError):
                 continue
             whole = isinstance(row, dict) and "prompt" in row and "completion" in row
-            if whole and isinstance(row.get("step"), int) and isinstance(row.get("split"), str):
-                yield row
+            if whole and (step := step_of(row)) is not None and isinstance(row.get("split"), str):
+                yield row | {"step": step}
 
 
 def _follow(changes: dict[str, Change], row: dict[str, Any], measure: str) -> None:
