@@ -10,8 +10,6 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from burnish.display.text import inert
-from burnish.doctor.diagnosis import diagnose
-from burnish.doctor.terminal import render
 from burnish.errors import InputError
 from burnish.runlog.parsing import EXPECTED
 
@@ -40,6 +38,11 @@ def doctor(
     for path in paths:
         if path.startswith("--"):
             raise InputError(f"The doctor has no {path}. Its flags are --json and --fail-on.")
+    if "numpy" not in sys.modules:  # Starting its pool of threads takes longer than a diagnosis.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from burnish.doctor.diagnosis import diagnose
+    from burnish.doctor.terminal import render
+
     if isinstance(sys.stdout, io.TextIOWrapper):  # A metric's name may hold what the terminal cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     width = min(max(shutil.get_terminal_size((WIDEST, 0)).columns, NARROWEST), WIDEST)

@@ -1,6 +1,7 @@
 """From the bytes of a log, as people save, paste and interrupt them, to its rows."""
 
 import codecs
+import contextlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -85,6 +86,11 @@ def _skip(text: str, place: int) -> int:
 
 def _read_list(text: str, place: int, rows: list[Any]) -> int | None:
     """Add the items of the list that opens at `place`. Returns where it ends, or None if it does not."""
+    if text.endswith(("}", "]")):  # Likely whole. In one go, the rows share their keys' strings.
+        with contextlib.suppress(ValueError):
+            items, end = _DECODER.raw_decode(text, place)
+            rows += items
+            return end
     place += 1
     try:
         while not text.startswith("]", place := _skip(text, place)):
