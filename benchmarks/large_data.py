@@ -48,7 +48,7 @@ def save_model(folder):
 
 
 def one_step(model, data, held_out):
-    """Seconds and peak megabytes."""
+    """Seconds on the clock, seconds of CPU, and peak megabytes."""
     command = [sys.executable, "-c", "import sys, burnish.cli; sys.exit(burnish.cli.main())", "grpo"]
     command += ["--model", model, "--data", data, "--eval", held_out, "--out", f"{data}.run"]
     command += ["--reward", "number", "--steps", "1", "--batch-size", "2", "--max-new-tokens", "4"]
@@ -60,7 +60,12 @@ def one_step(model, data, held_out):
         output = log.read()
     if status or "also stand in the training data" not in output:
         sys.exit(f"The run failed, or missed the overlap:\n{output}")
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return seconds, usage.ru_utime + usage.ru_stime, megabytes
+
+
+def shown(figures):
+    return "{:.1f} s, {:.1f} s of CPU, {:.0f} MB".format(*figures)
 
 
 def main():
@@ -71,15 +76,14 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model, held_out = save_model(folder / "model"), write(folder / "eval.jsonl", EVAL_ROWS)
-        small_seconds, small_mb = one_step(model, write(folder / "small.jsonl", SMALL_ROWS), held_out)
-        print(f"{SMALL_ROWS:,} rows of jsonl: {small_seconds:.1f} s, {small_mb:.0f} MB")
+        small = one_step(model, write(folder / "small.jsonl", SMALL_ROWS), held_out)
+        print(f"{SMALL_ROWS:,} rows of jsonl: {shown(small)}")
         for suffix in options.formats:
             data = write(folder / f"large.{suffix}", options.rows)
-            seconds, mb = one_step(model, data, held_out)
-            print(
-                f"{options.rows:,} rows of {suffix} ({data.stat().st_size / 1e6:.0f} MB): {seconds:.1f} s, "
-                f"{mb:.0f} MB; {seconds - small_seconds:.1f} s and {mb - small_mb:.0f} MB more"
-            )
+            large = one_step(model, data, held_out)
+            more = [mine - base for mine, base in zip(large, small, strict=True)]
+            size = data.stat().st_size / 1e6
+            print(f"{options.rows:,} rows of {suffix} ({size:.0f} MB): {shown(large)}; more by {shown(more)}")
 
 
 if __name__ == "__main__":

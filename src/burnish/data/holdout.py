@@ -27,7 +27,8 @@ def split_holdout(table: Table, fraction: float, seed: int) -> tuple[Table, Tabl
 
 def overlap(train: Table, held_out: Table) -> list[Row]:
     """The held-out rows whose prompt also stands in the training data."""
-    seen = np.isin(held_out.prompt_hashes, train.prompt_hashes)
+    trained, asked = np.sort(train.prompt_hashes), held_out.prompt_hashes
+    seen = trained.searchsorted(asked, "right") > trained.searchsorted(asked, "left")
     return [held_out[position] for position in np.flatnonzero(seen).tolist()]
 
 

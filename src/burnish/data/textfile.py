@@ -5,7 +5,7 @@ import io
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, TextIO
 
@@ -15,6 +15,7 @@ from burnish.errors import InputError
 
 logger = logging.getLogger("burnish")
 
+_BLOCK = 1 << 16
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -47,10 +48,20 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def lines_of(file: TextIO, name: str) -> Iterator[str]:
     """Refuses an overlong line without reading the rest of it."""
-    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise too_long(f"{name} line {number}")
-        yield line
+    return chain.from_iterable(_blocks_of_lines(file, name))
+
+
+def _blocks_of_lines(file: TextIO, name: str) -> Iterator[list[str]]:
+    count = 0
+    while block := file.read(_BLOCK):
+        lines = io.StringIO(block).readlines()
+        count += len(lines)
+        # A block is far shorter than the limit, so only its last line can pass that.
+        if not block.endswith("\n"):
+            lines[-1] += file.readline(MAX_ROW_CHARACTERS)
+        if len(lines[-1]) > MAX_ROW_CHARACTERS:
+            raise too_long(f"{name} line {count}")
+        yield lines
 
 
 @contextmanager
