@@ -21,6 +21,10 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The content decides whether to unpack, since browsers unpack a download and keep its name."""
     try:
         file = path.open("rb")
+    except FileNotFoundError:
+        raise InputError(
+            f"{path} does not exist. Check the path; it is looked for from {Path.cwd()}."
+        ) from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {str(error.strerror).lower()}.") from None
     with file:
