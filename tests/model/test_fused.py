@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers.models.llama import modeling_llama
 
 from burnish.groups import Batch
-from burnish.model.kernel import Softmax, accelerate, attend_decoding, cpu, fused, token_logps
+from burnish.model.kernel import Softmax, accelerate, attend_decoding, compact, cpu, fused, token_logps
 from burnish.model.language_model import LanguageModel
 
 pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
@@ -147,3 +147,28 @@ def test_fused_layers_serve_what_the_kernel_does_not_take():
     model = copy.deepcopy(stock)
     accelerate(model)
     assert torch.equal(model.double()(ids).logits, stock.double()(ids).logits)
+
+
+def test_weights_of_zero_do_not_hide_another_activation():
+    model = build("gemma2")
+    torch.nn.init.zeros_(model.model.layers[0].mlp.down_proj.weight)
+    accelerate(model)
+    assert "Gemma2MLP" not in fused_layers(model)
+
+
+def test_a_norm_that_cannot_take_the_probe_keeps_its_code():
+    from transformers.models.xlstm.modeling_xlstm import xLSTMMultiHeadLayerNorm
+
+    layer = xLSTMMultiHeadLayerNorm(num_heads=2, head_dim=8)
+    accelerate(layer)
+    assert type(layer) is xLSTMMultiHeadLayerNorm
+
+
+@pytest.mark.parametrize(("published", "shrinks"), [(torch.bfloat16, True), (torch.float32, False)])
+def test_compact_weights_change_no_bit_of_the_result(published, shrinks):
+    module = build("llama").to(published).float().requires_grad_(False)
+    model, batch = LanguageModel(module), Batch(random_groups(), torch.device("cpu"))
+    size, expected = module.get_memory_footprint(), model.logps(batch)
+    compact(module)
+    assert (module.get_memory_footprint() < size) == shrinks
+    assert torch.equal(model.logps(batch), expected)

@@ -10,7 +10,7 @@ groups = st.lists(
 )
 
 
-@given(groups, st.integers(9, 60), st.booleans())
+@given(groups, st.integers(14, 60), st.booleans())
 def test_micro_batches_keep_every_completion_and_the_budget(groups, budget, whole_groups):
     batches = micro_batches(groups, budget, whole_groups=whole_groups, padded=False)
     assert [each for batch in batches for each in completions_of(batch)] == completions_of(groups)

@@ -167,3 +167,10 @@ def test_steps_played_from_a_tape_equal_steps_that_are_run(model_type, taped, mo
     assert bool(plays) == taped
     monkeypatch.setattr("burnish.rollout.stepper.MAX_TAPED_ROWS", 0)
     assert sample() == played
+
+
+@pytest.mark.parametrize("model_type", ["llama", "lfm2"])
+def test_padding_of_the_vocabulary_is_never_drawn(model_type):
+    engine = engine_for(build(model_type))
+    engine.model.head.width = 100
+    assert max(token for ids in ids_of(sample(engine, REQUESTS)) for token in ids) < 100

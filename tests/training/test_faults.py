@@ -180,3 +180,15 @@ def test_a_step_whose_rows_are_all_unusable_is_counted_and_passed(tiny_model, tm
 def test_held_out_prompts_that_are_trained_on_are_reported(tiny_model, tmp_path, capsys):
     grpo(tiny_model, tmp_path, steps=1, eval=[*HELD_OUT[:3], PROMPTS[5]])
     assert "1 of the 4 prompts" in capsys.readouterr().err
+
+
+def test_a_row_that_the_template_rejects_midway_is_skipped(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("burnish.training.encoder.ROWS_CHECKED", 1)
+    template = tmp_path / "picky.jinja"
+    template.write_text(
+        "{{ raise_exception('Too rude') if messages[0].content == 'Bah' else messages[0].content }}"
+    )
+    rows = [{"prompt": "Hello"}, {"prompt": "Bah"}]
+    run = grpo(tiny_model, tmp_path / "run", data=rows, batch_size=2, steps=1, chat_template=str(template))
+    assert run.history[-1]["skipped_rows"] == 1
+    assert "Too rude" in capsys.readouterr().err

@@ -241,3 +241,9 @@ def test_what_is_no_run_is_refused(whole, tmp_path, capsys):
     assert main(["resume", str(tmp_path / "nothing")]) == main(["resume", str(whole.best)]) == 2
     assert f"Give the run itself: {whole.folder}" in capsys.readouterr().err
     assert not (tmp_path / "nothing").exists()
+
+
+def test_an_edited_kl_weight_applies_to_rlhf(tiny_model, tmp_path):
+    run, config = start(tiny_model, "rloo", tmp_path, steps=1, reward_workers=0), tmp_path / "config.toml"
+    config.write_text(config.read_text().replace("kl_coef = 0.05", "kl_coef = 0.2"))
+    assert [row["objective/kl_coef"] for row in training_rows(burnish.resume(run, steps=2))] == [0.05, 0.2]

@@ -23,11 +23,12 @@ class RLHFMethod(OnlineMethod[S]):
     def load(self, models: Models) -> None:
         super().load(models)
         self.reference = models.reference() if self.settings.kl_coef else None
-        self.memory["kl_coef"] = torch.tensor(self.settings.kl_coef, dtype=torch.float64, device="cpu")
+        self.memory["kl_factor"] = torch.tensor(1.0, dtype=torch.float64, device="cpu")
 
     def assign_token_rewards(self, groups: list[Group]) -> None:
         """Every token pays for its KL, and the last one gets the score. A reference needs `old_logp`."""
-        completions, kl_coef, kls = completions_of(groups), float(self.memory["kl_coef"]), []
+        completions, kls = completions_of(groups), []
+        kl_coef = self.settings.kl_coef * float(self.memory["kl_factor"])
         if self.reference:
             self.add_logps(groups, "reference_logp", self.reference)
         for each in completions:
@@ -62,4 +63,4 @@ class RLHFMethod(OnlineMethod[S]):
     def _adapt_kl_coef(self, kls: list[float]) -> None:
         if target := self.settings.kl_target:
             error = min(max(sum(kls) / len(kls) / target - 1, -MAX_KL_ERROR), MAX_KL_ERROR)
-            self.memory["kl_coef"] *= 1 + error * min(len(kls) / self.settings.kl_horizon, 1)
+            self.memory["kl_factor"] *= 1 + error * min(len(kls) / self.settings.kl_horizon, 1)

@@ -34,6 +34,12 @@ def pick_dtype(name: str, device: torch.device) -> str:
     return "bfloat16" if native_bfloat16 else "float32"
 
 
+def return_freed_memory() -> None:
+    """Weights load on other threads, whose freed memory glibc would keep from the thread that trains."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Tell glibc to reuse freed memory. By default it maps each large tensor afresh and faults it in."""
     if platform.libc_ver()[0] == "glibc":

@@ -45,8 +45,9 @@ def micro_batches(groups: list[Group], budget: int, *, whole_groups: bool, padde
         return shared + sum(len(group.prompt) - 1 - shared for group in batch) + branches
 
     def pieces(group: Group) -> Iterator[Group]:
-        # Every piece recomputes the prompt, so one that nearly fills the budget still gets some branches.
-        piece, limit = group.keeping([]), budget if padded else max(budget, len(group.prompt) * 5 // 4)
+        # Every piece computes the prompt again, so a long one gets as many tokens of branches. Activation
+        # checkpointing then keeps the memory to the budget.
+        piece, limit = group.keeping([]), budget if padded else max(budget, 2 * len(group.prompt))
         for completion in group.completions:
             longer = group.keeping([*piece.completions, completion])
             if piece.completions and not whole_groups and cost([longer]) > limit:

@@ -36,7 +36,7 @@ def _generate(model: LanguageModel, drafts: list[Draft], sampling: Sampling) -> 
 
     def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
         running = [row for row, draft in enumerate(drafts) if not draft.done]
-        extend_drafts([drafts[row] for row in running], logits[running].float(), sampling)
+        extend_drafts([drafts[row] for row in running], logits[running, : model.head.width].float(), sampling)
         drawn = torch.tensor([[draft.last_id] for draft in drafts], device=device)
         return torch.zeros_like(logits).scatter_(1, drawn, 1.0)
 

@@ -28,9 +28,11 @@ class Encoder:
         for serial, row in enumerate(rows, first_serial):
             try:
                 group = self._method.encode(row)
-            except UnusableRow as reason:
+            except (UnusableRow, InputError) as reason:
+                # `check` refuses bad input, but on a sample. A row found only now must not end the run.
                 self._method.metrics.sum("skipped_rows", 1)
-                self._name(f"{row.where} is skipped: it {reason}.")
+                unusable = isinstance(reason, UnusableRow)
+                self._name(f"{row.where} is skipped: it {reason}." if unusable else f"Skipped: {reason}")
                 continue
             group.row, group.serial, group.split = row, serial, split
             groups.append(group)

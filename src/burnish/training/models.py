@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from burnish.config.settings import Settings
 from burnish.model import adapters, hub
+from burnish.model.device import return_freed_memory
+from burnish.model.kernel import compact
 from burnish.model.language_model import LanguageModel
 from burnish.model.scorer import Scorer
 
@@ -60,7 +62,10 @@ class Models:
 
     def frozen(self, name: str) -> LanguageModel:
         module = adapters.load_merged(AutoModelForCausalLM, name, **self._options)
-        return LanguageModel(module.requires_grad_(False).to(self.device), self._compute_dtype)
+        model = LanguageModel(module.requires_grad_(False).to(self.device), self._compute_dtype)
+        compact(module)
+        return_freed_memory()
+        return model
 
     def scorer(self, name: str, part: str = MAIN, lr: float | None = None) -> Scorer:
         """A trained model with one output. A model that has no such head gets a new one."""

@@ -33,6 +33,10 @@ class Optimizer:
             betas=(settings.adam_beta1, settings.adam_beta2),
             fused=True,
         )
+        # Made now, so that the first step needs as much memory as any, and a run that does not fit says so.
+        for each in self._parameters.values():
+            moments = {key: torch.zeros_like(each) for key in ("exp_avg", "exp_avg_sq")}
+            self._adamw.state[each] = {"step": each.new_zeros((), dtype=torch.float32), **moments}
 
     def gradient_norm(self) -> float:
         gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
@@ -64,11 +68,11 @@ class Optimizer:
         return {
             f"{name}/{key}": value
             for name, parameter in self._parameters.items()
-            for key, value in self._adamw.state.get(parameter, {}).items()
+            for key, value in self._adamw.state[parameter].items()
         }
 
     def load(self, state: Iterable[tuple[str, Tensor]]) -> None:
         for path, value in state:
             name, _, key = path.rpartition("/")
             parameter = self._parameters[name]
-            self._adamw.state[parameter][key] = value.to(parameter.device)
+            self._adamw.state[parameter][key].copy_(value)

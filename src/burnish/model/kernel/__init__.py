@@ -2,7 +2,7 @@
 
 from burnish.model.kernel.cpu import kernel_name
 from burnish.model.kernel.decoding import attend_decoding, takes_decoding
-from burnish.model.kernel.layers import accelerate
+from burnish.model.kernel.layers import accelerate, compact
 from burnish.model.kernel.products import linear, matmul
 from burnish.model.kernel.softmax import Softmax, token_logps
 from burnish.model.kernel.tape import Tape
@@ -12,6 +12,7 @@ __all__ = [
     "Tape",
     "accelerate",
     "attend_decoding",
+    "compact",
     "kernel_name",
     "linear",
     "matmul",

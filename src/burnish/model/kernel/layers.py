@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from transformers import pytorch_utils
 
 from burnish.model.kernel.products import linear
-from burnish.model.kernel.stand_ins import fuse
+from burnish.model.kernel.stand_ins import fuse, is_fused_mlp
 
 
 # These keep their parents' names, which libraries match on and a printed model shows.
@@ -18,6 +19,24 @@ class Linear(nn.Linear):
 class Conv1D(pytorch_utils.Conv1D):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight.T, self.bias)
+
+
+class CompactLinear(nn.Linear):
+    """A frozen layer whose weight is stored in bfloat16, and widened for each product."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight.float(), self.bias)
+
+
+def compact(module: nn.Module) -> None:
+    """Halves the frozen MLP weights that bfloat16 holds exactly, as with most published models."""
+    # Other layers' parents may read the weight itself, or cast their input to its type.
+    for layer in (child for each in module.modules() if is_fused_mlp(each) for child in each.children()):
+        if type(layer) is Linear and not layer.weight.requires_grad:
+            narrow = layer.weight.bfloat16()
+            if torch.equal(narrow.float(), layer.weight):
+                layer.weight = nn.Parameter(narrow, requires_grad=False)
+                layer.__class__ = CompactLinear  # type: ignore[assignment]
 
 
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: Linear, pytorch_utils.Conv1D: Conv1D}

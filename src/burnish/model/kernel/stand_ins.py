@@ -3,6 +3,7 @@
 A layer is recognised by what it computes on a probe, so that one which only looks alike keeps its own code.
 """
 
+import contextlib
 import functools
 import inspect
 import types
@@ -26,9 +27,12 @@ def fuse(layer: nn.Module) -> None:
         and stock.__module__.startswith("transformers.models.")
         and "forward" not in vars(layer)
     ):
-        for stand_in in _recognise(layer):
-            layer.__class__ = stand_in
-            return
+        with contextlib.suppress(Exception):  # A layer that cannot take the probe is of another kind.
+            layer.__class__ = next(_recognise(layer), stock)
+
+
+def is_fused_mlp(layer: nn.Module) -> bool:
+    return type(layer).forward is _gated_forward
 
 
 def _recognise(layer: Any) -> Iterator[type]:
@@ -45,7 +49,10 @@ def _recognise(layer: Any) -> Iterator[type]:
     elif parts.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"} and _is_unary(stock):
         if all(map(cpu.is_plain, layer.parameters())):
             x = _probe(4, layer.gate_proj.in_features)
-            if _same(_gated_forward(layer, x), layer(x)):
+            # Weights of zero would hide the activation, so it is probed alone too.
+            if _same(nn.functional.silu(x), layer.act_fn(x.clone())) and _same(
+                _gated_forward(layer, x), layer(x)
+            ):
                 yield _named_as(stock, _gated_forward)
     elif rotating := _rotating_class(stock):
         yield rotating
@@ -83,20 +90,18 @@ def _rotating_class(stock: Any) -> type | None:
     code = inspect.unwrap(stock.forward)
     if not isinstance(code, types.FunctionType) or ROTATE not in code.__code__.co_names:
         return None
-    own = code.__globals__.get(ROTATE)
+    own = code.__globals__[ROTATE]
 
     def rotate(*given: Tensor, **options: Any) -> Any:
         if len(given) == 4 and not options:
             query, key, cos, sin = given
             if fused.takes_rotation(query, cos, sin) and fused.takes_rotation(key, cos, sin):
                 return fused.rotate(query, cos, sin), fused.rotate(key, cos, sin)
-        return own(*given, **options)  # type: ignore[misc]
+        return own(*given, **options)
 
     query, key, cos, sin = _probe(4, 96).view(4, 1, 2, 3, 16)
-    try:
-        if not all(map(_same, *(each(query, key, cos[:, 0], sin[:, 0]) for each in (rotate, own)))):  # type: ignore[misc]
-            return None
-    except Exception:  # A rotation with another signature or layout.
+    given = (query, key, cos[:, 0], sin[:, 0])
+    if not all(map(_same, rotate(*given), own(*given))):
         return None
     scope = code.__globals__ | {ROTATE: rotate}
     forward = types.FunctionType(code.__code__, scope, code.__name__, code.__defaults__, code.__closure__)
