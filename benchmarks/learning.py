@@ -79,8 +79,8 @@ def main():
     parser.add_argument("--seeds", type=int, default=3, metavar="N")
     parser.add_argument("--plot", type=Path, default=Path("docs/learning.png"), metavar="FILE")
     arguments, results = parser.parse_args(), []
-    for seed in range(arguments.seeds):
-        for side, train in {"burnish": ours, "TRL": theirs}.items():
+    for side, train in {"burnish": ours, "TRL": theirs}.items():
+        for seed in range(arguments.seeds):
             results.append({"side": side, "seed": seed} | train(seed))
             print(json.dumps(results[-1]), flush=True)
     plot(results, arguments.plot)

@@ -65,9 +65,9 @@ class DistillMethod(OnlineMethod[Distill]):
             apart = divergence(student, teacher, settings.divergence, settings.jsd_beta)
             if support:
                 student, teacher = (log_distribution(each, 1, support[tokens]) for each in (student, teacher))
-            return torch.stack([batch.pick(student, tokens), batch.pick(teacher, tokens), apart], 1)
+            return torch.stack([apart, batch.pick(student, tokens), batch.pick(teacher, tokens)], 1)
 
-        logp, batch["teacher_logp"], apart = self.policy.reduce(batch, compare).unbind(1)
+        apart, logp, batch["teacher_logp"] = self.policy.reduce(batch, compare).unbind(1)
         return logp, apart
 
     def evaluate(self, groups: list[Group]) -> list[RowScore]:

@@ -11,11 +11,16 @@ from burnish.model.kernel import linear, matmul
 # Logits held at once: about 64 MB on a CPU and 256 MB elsewhere.
 CPU_CHUNK_LOGITS = 2**24
 DEVICE_CHUNK_LOGITS = 2**26
-# The backward pass finds the first 256 MB of logits kept, and computes the rest again.
+# A reduction sees fewer, so that its temporaries stay in cache.
+CPU_PIECE_TOKENS = 48
+# The backward pass finds the gradient of the first 256 MB of logits kept, and computes the rest again.
 KEPT_LOGITS = 2**26
 
 Reduction = Callable[[Tensor, slice], Tensor]
-"""Turns the fp32 logits of a slice of the tokens into one value, or one row of values, a token."""
+"""Turns the fp32 logits of a slice of the tokens into one value, or one row of values, a token.
+
+Training is fastest if only the first value of a row gets a gradient.
+"""
 
 
 class Head:
@@ -45,7 +50,9 @@ class Head:
             return reduction(self._finish(products), tokens)
 
         weight, bias = self.projection.weight, self.projection.bias
-        kept = KEPT_LOGITS if torch.is_grad_enabled() else 0
+        kept = (
+            KEPT_LOGITS if torch.is_grad_enabled() and (states.requires_grad or weight.requires_grad) else 0
+        )
         return _Chunked.apply(states, weight, bias, from_products, kept)  # type: ignore[no-untyped-call]
 
     def _finish(self, products: Tensor) -> Tensor:
@@ -64,12 +71,14 @@ class _Chunked(torch.autograd.Function):
         ctx.save_for_backward(states, weight, bias)
         ctx.reduction = reduction
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        ctx.kept, results = {}, []
+        ctx.slopes, results = {}, []
         for part in _chunks(states, weight):
             products = linear(states[part], weight, bias)
-            results.append(reduction(products, part))
-            if min(part.stop, len(states)) * len(weight) <= kept:
-                ctx.kept[part.start] = products
+            # One pass gives the first value and its slope, which the backward pass need only scale.
+            keep = min(part.stop, len(states)) * len(weight) <= kept
+            results += _reduce(reduction, products, part.start, _first_only if keep else None)
+            if keep:
+                ctx.slopes[part.start] = products
         return torch.cat(results)
 
     @staticmethod
@@ -78,20 +87,44 @@ class _Chunked(torch.autograd.Function):
         states_grad = torch.empty_like(states)
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        columns = grad.reshape(len(grad), -1)
+        if columns[:, 1:].any():
+            ctx.slopes.clear()
         with torch.autocast(*ctx.autocast):
             for part in _chunks(states, weight):
-                kept = ctx.kept.pop(part.start, None)
-                products = (linear(states[part], weight, bias) if kept is None else kept).requires_grad_()
-                with torch.enable_grad():
-                    (products_grad,) = torch.autograd.grad(
-                        ctx.reduction(products, part), products, grad[part]
-                    )
+                if part.start in ctx.slopes:
+                    products_grad = ctx.slopes.pop(part.start).mul_(columns[part, :1])
+                else:
+                    products_grad = linear(states[part], weight, bias)
+                    _reduce(ctx.reduction, products_grad, part.start, lambda _, tokens: grad[tokens])
                 states_grad[part] = matmul(products_grad, weight)
                 if weight_grad is not None:
                     matmul(products_grad.T, states[part], out=weight_grad)
                 if bias_grad is not None:
                     bias_grad += products_grad.sum(0)
         return states_grad, weight_grad, bias_grad, None, None
+
+
+def _reduce(reduction: Reduction, products: Tensor, start: int, grad_of: Reduction | None) -> list[Tensor]:
+    """The reduction's results. Given their gradient, `products` is overwritten with its own."""
+    results = []
+    for piece in products.split(CPU_PIECE_TOKENS if products.is_cpu else len(products)):
+        tokens, start = slice(start, start + len(piece)), start + len(piece)
+        with torch.set_grad_enabled(grad_of is not None):
+            leaf = piece.detach().requires_grad_()
+            result = reduction(leaf, tokens)
+        results.append(result.detach().clone())
+        if grad_of and result.requires_grad:
+            piece.copy_(torch.autograd.grad(result, leaf, grad_of(result, tokens))[0])
+        elif grad_of:
+            piece.zero_()
+    return results
+
+
+def _first_only(result: Tensor, _: slice) -> Tensor:
+    grad = result.new_zeros(result.shape)
+    grad.view(len(grad), -1)[:, 0] = 1
+    return grad
 
 
 def _chunks(states: Tensor, weight: Tensor) -> list[slice]:

@@ -12,6 +12,7 @@ from typing import Any
 from burnish.config.recipe import to_toml
 from burnish.config.recorded import is_unnamed
 from burnish.config.references import reference_to
+from burnish.data import absolute_source
 from burnish.errors import BurnishError
 from burnish.model.hub import absolute
 from burnish.runlog.files import appearing, sync
@@ -105,7 +106,7 @@ def config_text(job: Job) -> str:
     """The settings in a form that holds from any directory."""
     settings, own = job.settings, type(job.method)
     changes: dict[str, Any] = {name: absolute(value) for name, value in settings if name in PATHS and value}
-    files = {name: absolute(source) for name, source in _given(job).items() if isinstance(source, str)}
+    files = {name: absolute_source(source) for name, source in _given(job).items() if isinstance(source, str)}
     files |= {name: str(path.resolve()) for name, path in _copies(job).items()}
     changes |= {"data": files[None], "eval": {name: files[name] for name in settings.eval}}
     changes |= job.method.recorded_settings()

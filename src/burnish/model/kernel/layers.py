@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import pytorch_utils
 
 from burnish.model.kernel.products import linear
-from burnish.model.kernel.stand_ins import fuse, is_fused_mlp
+from burnish.model.kernel.stand_ins import fuse, is_stand_in
 
 
 # These keep their parents' names, which libraries match on and a printed model shows.
@@ -28,10 +28,14 @@ class CompactLinear(nn.Linear):
         return linear(input, self.weight.float(), self.bias)
 
 
+# Models read the weight of some other layers, or cast their input to its type.
+_ONLY_CALLED = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
 def compact(module: nn.Module) -> None:
-    """Halves the frozen MLP weights that bfloat16 holds exactly, as with most published models."""
-    # Other layers' parents may read the weight itself, or cast their input to its type.
-    for layer in (child for each in module.modules() if is_fused_mlp(each) for child in each.children()):
+    """Halves the frozen weights that bfloat16 holds exactly, as with most published models."""
+    parents = filter(is_stand_in, module.modules())
+    for layer in (getattr(parent, name, None) for parent in parents for name in _ONLY_CALLED):
         if type(layer) is Linear and not layer.weight.requires_grad:
             narrow = layer.weight.bfloat16()
             if torch.equal(narrow.float(), layer.weight):

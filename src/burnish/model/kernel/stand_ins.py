@@ -31,8 +31,8 @@ def fuse(layer: nn.Module) -> None:
             layer.__class__ = next(_recognise(layer), stock)
 
 
-def is_fused_mlp(layer: nn.Module) -> bool:
-    return type(layer).forward is _gated_forward
+def is_stand_in(layer: nn.Module) -> bool:
+    return type(layer).__module__ == __name__
 
 
 def _recognise(layer: Any) -> Iterator[type]:
