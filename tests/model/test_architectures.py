@@ -7,6 +7,7 @@ from tiny import VOCABULARY_SIZE
 
 from burnish.groups import Batch, Completion, Group
 from burnish.model import head, tree
+from burnish.model.kernel import backward
 from burnish.model.language_model import LanguageModel
 
 CPU = torch.device("cpu")
@@ -103,3 +104,15 @@ def test_a_pass_over_the_budget_keeps_less_for_the_same_gradient(model_type):
     (whole, expected), (lean, actual) = kept_and_gradients(4096), kept_and_gradients(16)
     assert lean < whole / 3
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_micro_batches_add_up_in_place(model_type, tied):
+    stock = build(model_type, tie_word_embeddings=tied)
+    model = LanguageModel(copy.deepcopy(stock))
+    for group in random_groups():
+        group.prompt[0] = stock.config.pad_token_id
+        backward(model.logps(Batch([group], CPU)).sum())
+        sum(stock_logps(stock, group.prompt, each).sum() for each in group.completions).backward()
+    assert_same_gradients(gradients(model.module), gradients(stock))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish.model.kernel import linear, matmul
+from burnish.model.kernel import gradient_so_far, linear, matmul
 
 # Logits held at once: about 64 MB on a CPU and 256 MB elsewhere.
 CPU_CHUNK_LOGITS = 2**24
@@ -85,7 +85,8 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None, None]:
         states, weight, bias = ctx.saved_tensors
         states_grad = torch.empty_like(states)
-        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        so_far = gradient_so_far(weight)
+        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] and so_far is None else so_far
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         columns = grad.reshape(len(grad), -1)
         if columns[:, 1:].any():
@@ -102,7 +103,7 @@ class _Chunked(torch.autograd.Function):
                     matmul(products_grad.T, states[part], out=weight_grad)
                 if bias_grad is not None:
                     bias_grad += products_grad.sum(0)
-        return states_grad, weight_grad, bias_grad, None, None
+        return states_grad, weight_grad if so_far is None else None, bias_grad, None, None
 
 
 def _reduce(reduction: Reduction, products: Tensor, start: int, grad_of: Reduction | None) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Lays sequences that share prefixes out as one row of tokens, and attends over them with no padding."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from burnish.model.attention import Scoring, additive_mask
 # Short siblings share one attention call, where a masked-out score costs less than another call.
 MERGED_QUERIES = 128
 # A long run is cut into blocks, so that most of its masked-out upper triangle is never computed.
+BLOCKS_A_RUN = 4
 MAX_QUERIES = 1024
 
 Path = Sequence[int]
@@ -58,8 +60,9 @@ class Tree:
 
     def grow(self, path: Path, ids: Sequence[int]) -> Path:
         """Continue `path` with `ids`, and return the longer path."""
-        for offset in range(0, len(ids), MAX_QUERIES):
-            run, start = ids[offset : offset + MAX_QUERIES], self.cached + len(self.ids)
+        length = min(MAX_QUERIES, max(MERGED_QUERIES, math.ceil(len(ids) / BLOCKS_A_RUN)))
+        for offset in range(0, len(ids), length):
+            run, start = ids[offset : offset + length], self.cached + len(self.ids)
             if not (self.blocks and self.blocks[-1].admits(path, len(run))):
                 self.blocks.append(Block())
             self.ids += run

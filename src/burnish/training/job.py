@@ -109,7 +109,7 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
         "eval_every": settings.eval_every or max(10, math.ceil(steps / 5)),
         "device": str(device),
         "dtype": pick_dtype(settings.dtype, device),
-        "token_budget": settings.token_budget or (512 if on_cpu else 4096),
+        "token_budget": settings.token_budget or (640 if on_cpu else 4096),
         "cache_gb": settings.cache_gb or (1.0 if on_cpu else 4.0),
     }
 

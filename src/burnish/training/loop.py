@@ -16,6 +16,7 @@ from burnish.doctor.live import Watch
 from burnish.doctor.terminal import as_sentences
 from burnish.errors import BurnishError, Diverged
 from burnish.groups import Group
+from burnish.model.kernel import backward
 from burnish.rewards.noise import seeded
 from burnish.runlog.files import appearing
 from burnish.runlog.metrics import Metrics
@@ -191,7 +192,7 @@ class Trainer:
         with method.timer.phase("forward_backward"):
             for batch in method.batches([group for group in groups if group.has_gradient]):
                 part = method.loss(batch).sum() / count
-                part.backward()
+                backward(part)
                 loss += part.item()
         self._commit()
         with method.timer.phase("optimizer"):

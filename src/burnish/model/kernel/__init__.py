@@ -1,5 +1,6 @@
 """fp32 arithmetic on the CPU: a C kernel where one is built and suits the CPU, and torch otherwise."""
 
+from burnish.model.kernel.accumulation import backward, gradient_so_far
 from burnish.model.kernel.cpu import kernel_name
 from burnish.model.kernel.decoding import attend_decoding, takes_decoding
 from burnish.model.kernel.layers import accelerate, compact
@@ -12,7 +13,9 @@ __all__ = [
     "Tape",
     "accelerate",
     "attend_decoding",
+    "backward",
     "compact",
+    "gradient_so_far",
     "kernel_name",
     "linear",
     "matmul",

@@ -21,6 +21,13 @@ class Conv1D(pytorch_utils.Conv1D):
         return linear(x, self.weight.T, self.bias)
 
 
+class Embedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        # A sparse gradient adds only its own rows to the one so far, which stays dense.
+        self.sparse = self.weight.is_cpu and self.weight.grad is not None
+        return nn.Embedding.forward(self, input)
+
+
 class CompactLinear(nn.Linear):
     """A frozen layer whose weight is stored in bfloat16, and widened for each product."""
 
@@ -43,7 +50,11 @@ def compact(module: nn.Module) -> None:
                 layer.__class__ = CompactLinear  # type: ignore[assignment]
 
 
-_REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {nn.Linear: Linear, pytorch_utils.Conv1D: Conv1D}
+_REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
+    nn.Embedding: Embedding,
+    nn.Linear: Linear,
+    pytorch_utils.Conv1D: Conv1D,
+}
 
 
 def accelerate(module: nn.Module) -> None:

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from burnish.errors import InputError
 from burnish.model.kernel import cpu
+from burnish.model.kernel.accumulation import gradient_so_far
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -38,14 +39,14 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, with the forward and backward products on the kernel."""
+    """`torch.nn.functional.linear`, with its products on the kernel and its gradient added in place."""
     if not (cpu.is_usable() and cpu.is_plain(x) and _is_operand(weight)):
         return functional.linear(x, weight, bias)
     columns, depth = weight.shape
     if not (
         x.ndim > 0
         and x.shape[-1] == depth
-        and 0 < x.numel() // depth <= cpu.max_rows
+        and x.numel() > 0
         and (bias is None or (cpu.is_plain(bias) and bias.shape == (columns,)))
     ):
         return functional.linear(x, weight, bias)
@@ -92,6 +93,10 @@ def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The forward product of a contiguous `x`. The result is no view, so callers may change it in place."""
     columns, depth = weight.shape
+    if x.numel() // depth > cpu.max_rows:
+        y = x.new_empty(*x.shape[:-1], columns)
+        torch.mm(x.view(-1, depth), weight.T, out=y.view(-1, columns))
+        return y if bias is None else y.add_(bias)
     column_stride, depth_stride = weight.stride()
     *leading, _ = x.shape
     y = x.new_empty(*leading, columns)
@@ -119,7 +124,9 @@ class _Linear(torch.autograd.Function):
         multiply = torch.mm if torch.is_grad_enabled() else matmul
         grad_x = multiply(grad, weight).view(*grad_y.shape[:-1], depth) if needs_x else None
         grad_weight = None
-        if needs_weight:
+        if needs_weight and (so_far := gradient_so_far(weight)) is not None:
+            matmul(grad.T, x.view(-1, depth), out=so_far)
+        elif needs_weight:
             x = x.view(-1, depth)
             # A gradient laid out as its weight is becomes `.grad` without a copy.
             grad_weight = multiply(grad.T, x) if weight.stride(1) == 1 else multiply(x.T, grad).T
