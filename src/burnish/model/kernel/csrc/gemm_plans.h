@@ -9,6 +9,9 @@
 #include <string.h>
 
 #include "gemm_tiles.h"
+#if LANES == 16
+#include "gemm_quads.h"
+#endif
 
 enum {
     BLOCK_ROWS = 48,           /* rows of a that share a panel of b while it is in cache; whole tiles */
@@ -127,6 +130,9 @@ static TARGET void multiply_dots(Product p) {
 static TARGET void multiply(Product p, float *scratch) {
     bool column_major_b = p.b.row_stride == 1;
     if (column_major_b && p.a.column_stride == 1 && p.rows <= DOT_ROWS) multiply_dots(p);
+#if LANES == 16
+    else if (column_major_b && p.a.column_stride == 1 && suits_quads(p)) multiply_quads(p, scratch);
+#endif
     else if (column_major_b && p.rows <= min(SWAP_ROWS, p.columns)) multiply_swapped(p, scratch);
     else if (p.b.column_stride == 1 && p.rows <= STREAM_ROWS) multiply_streamed(p);
     else multiply_packed(p, false, BLOCK_DEPTH, scratch);
