@@ -166,7 +166,9 @@ def test_steps_played_from_a_tape_equal_steps_that_are_run(model_type, taped, mo
     played = sample()
     assert bool(plays) == taped
     monkeypatch.setattr("burnish.rollout.stepper.MAX_TAPED_ROWS", 0)
-    assert sample() == played
+    for (ids, logps), (played_ids, played_logps) in zip(sample(), played, strict=True):
+        assert ids == played_ids
+        assert logps == pytest.approx(played_logps, abs=1e-5)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "lfm2"])

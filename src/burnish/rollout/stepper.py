@@ -1,7 +1,8 @@
-"""Runs the decoding steps of one store, from a tape for as long as the number of rows stays the same."""
+"""Runs the decoding steps of one store, from a tape for as long as the number of rows stays near."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from burnish.model.backbone import Backbone
@@ -10,6 +11,8 @@ from burnish.rollout.store import DecodePlan
 
 # A tape holds every intermediate result, and wider steps spend little of their time in Python.
 MAX_TAPED_ROWS = 64
+# Within a bucket, the kernel is as fast on more rows, so a finished row idles and the tape is kept.
+BUCKET_ROWS = 4
 
 
 @dataclass
@@ -18,6 +21,20 @@ class Recording:
     inputs: Tensor
     places: Tensor
     states: Tensor
+
+    def serves(self, rows: int) -> bool:
+        taped = len(self.states)
+        return rows <= taped and (rows - 1) // BUCKET_ROWS == (taped - 1) // BUCKET_ROWS
+
+    def play(self, inputs: Tensor, places: Tensor) -> Tensor:
+        rows = len(places)
+        self.inputs[:, :rows], self.places[:rows] = inputs, places
+        if rows < len(self.places):
+            # An idle row has no prompt and no past, and writes to the start of its own, vacant slot.
+            self.places[rows:] = 0
+            self.places[rows:, 0] = torch.arange(rows, len(self.places))
+        self.tape.play()
+        return self.states[:rows]
 
 
 class Stepper:
@@ -30,18 +47,16 @@ class Stepper:
     def states(self, ids: list[int], positions: list[int], plan: DecodePlan) -> Tensor:
         """Each row's new state. The next call may overwrite it."""
         inputs = self._backbone.inputs(ids, positions)
+        if self._recording and self._recording.serves(len(ids)):
+            return self._recording.play(inputs, plan.places)
         # Recording takes longer than running, so it waits for a width that has lasted a step.
         if len(ids) != self._rows or not self._can_record or len(ids) > MAX_TAPED_ROWS:
             self._rows, self._recording = len(ids), None
             states = self._backbone.run(inputs, plan)
             self._can_record &= plan.reads_only_places
             return states
-        if recording := self._recording:
-            recording.inputs.copy_(inputs)
-            recording.places.copy_(plan.places)
-            recording.tape.play()
-            return recording.states
         with Tape() as tape:
             states = self._backbone.run(inputs, plan)
-        self._recording, self._can_record = Recording(tape, inputs, plan.places, states), tape.is_playable
+        self._can_record = tape.is_playable
+        self._recording = Recording(tape, inputs, plan.places, states) if tape.is_playable else None
         return states
