@@ -87,7 +87,9 @@ def test_matmul_adds_to_out_and_nothing_around_it(variant, rows, depth, columns,
 
 @pytest.mark.parametrize("a_layout", ["rows", "columns"])
 @pytest.mark.parametrize("b_layout", ["rows", "columns"])
-@pytest.mark.parametrize("shape", [(3, 1301, 211), (11, 1300, 211), (19, 4099, 101), (131, 1283, 149), (263, 631, 907)])
+@pytest.mark.parametrize(
+    "shape", [(3, 1301, 211), (11, 1300, 211), (19, 4099, 101), (131, 1283, 149), (263, 631, 907)]
+)
 def test_large_products_are_right_and_equal_on_any_thread_count(calls, shape, a_layout, b_layout):
     rows, depth, columns = shape
     a, b = matrix(rows, depth, a_layout), matrix(depth, columns, b_layout)
