@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/burnish/model/kernel/csrc/*)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu
 
 # Every demo gets a folder of its own: runs/demo, then runs/demo-2, and so on.
 demo: $(VENV)/.core
@@ -22,6 +22,13 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/compare.py $(FLAGS)
+
+# The tests that need an accelerator, then the benchmark on it.
+gpu: $(VENV)/.dev
+	$(BIN)/pytest --quiet -m gpu -rs
+	@device=$$($(BIN)/python -c "import torch; print(torch.accelerator.current_accelerator(True) or '')"); \
+	if [ -z "$$device" ]; then echo "There is no accelerator, so the benchmark is skipped."; \
+	else $(BIN)/python benchmarks/compare.py --device $$device --dtype bfloat16 $(FLAGS); fi
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""Times burnish and TRL side by side on the CPU, and prints the comparison as Markdown.
+"""Times burnish and TRL side by side, and prints the comparison as Markdown.
 
 Each side trains in a process of its own, on the same rows in each step. Loading, saving and the first step
 are not timed. Each run takes other rows and another seed.
@@ -41,6 +41,8 @@ def parse_arguments(argv):
     add("--steps", type=int, default=3, metavar="N", help="steps a run, with the untimed first (default 3)")
     add("--json", type=Path, metavar="FILE", help="append each measurement to this file, as one JSON line")
     add("--data-dir", type=Path, metavar="DIR", help="use this folder's chat.jsonl and so on, and rewards.py")
+    add("--device", default="cpu", help="cpu (the default), or an accelerator such as cuda")
+    add("--dtype", default="float32", choices=["float32", "bfloat16"], help="of both sides' arithmetic")
     add("--model", help="use this model in place of every workload's, teachers too")
     add("--max-new-tokens", type=int, metavar="N", help="use this cap in place of every workload's")
     arguments = parser.parse_intermixed_args(argv)
@@ -64,6 +66,7 @@ def jobs_of(name, run, arguments):
     """One run of a workload: a job for each of burnish's variants, and one for TRL."""
     workload = WORKLOADS[name]
     settings = COMMON | workload.settings | {"steps": arguments.steps, "seed": run}
+    settings |= {"device": arguments.device, "dtype": arguments.dtype}
     overrides = dict.fromkeys(("model", "teacher"), arguments.model) | {
         "max_new_tokens": arguments.max_new_tokens
     }

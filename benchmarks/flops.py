@@ -65,12 +65,17 @@ def useful_flops(groups, forward_only, trained_groups, policy, *, frozen=False):
     return sum(sum(model.forward(groups)) for model in forward_only) + training
 
 
-def matmul_peak():
-    """The best fp32 FLOP/s that torch or burnish's kernel reaches on a large product."""
+def matmul_peak(device, dtype):
+    """The best FLOP/s that torch or burnish's kernel reaches on a large product."""
+
+    def finished(multiply, x, weight):
+        multiply(x, weight.T)
+        torch.get_device_module(device).synchronize()
+
     rates = []
-    for rows, depth, columns in PEAK_SHAPES:
-        x, weight = torch.randn(rows, depth), torch.randn(columns, depth)
+    for rows, depth, columns in PEAK_SHAPES if device == "cpu" else [(8192, 8192, 8192)]:
+        x, weight = (torch.randn(each, depth, device=device, dtype=dtype) for each in (rows, columns))
         for multiply in (torch.mm, matmul):
-            seconds = min(timeit.repeat(partial(multiply, x, weight.T), number=1, repeat=5))
+            seconds = min(timeit.repeat(partial(finished, multiply, x, weight), number=1, repeat=5))
             rates.append(2 * rows * depth * columns / seconds)
     return max(rates)

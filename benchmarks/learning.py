@@ -15,6 +15,7 @@ from pathlib import Path
 
 from compare import measure
 from matplotlib.figure import Figure
+from workloads import COMMON
 
 import burnish
 from burnish.data import Order
@@ -31,7 +32,7 @@ def correct(completions, answer, **_):
 
 def ours(seed):
     with tempfile.TemporaryDirectory(prefix="burnish-benchmark-") as folder:
-        started, flags = time.perf_counter(), ["--seed", str(seed), "--out", folder]
+        started, flags = time.perf_counter(), ["--device", "cpu", "--seed", str(seed), "--out", folder]
         subprocess.run(
             [sys.executable, "-m", "burnish", "run", RECIPE, *flags], stdout=sys.stderr, check=True
         )
@@ -53,7 +54,7 @@ def theirs(seed):
     rows, held_out = (as_chats(recipe[key]) for key in ("data", "eval"))
     job = {"side": "TRL", "workload": "demo", "variant": "", "method": "GRPO", "rows": rows}
     job["order"] = Order(len(rows), seed).take(recipe["steps"] * recipe["batch_size"])
-    job["settings"] = recipe | {"seed": seed, "reward": f"{__file__}:correct", "eval": held_out}
+    job["settings"] = COMMON | recipe | {"seed": seed, "reward": f"{__file__}:correct", "eval": held_out}
     result = measure(job)
     return {"seconds": [step["seconds"] for step in result["steps"]], "held_out": result["held_out"]}
 

@@ -9,8 +9,12 @@ import resource
 import sys
 from pathlib import Path
 
+import torch
 
-def peak_gb():
+
+def peak_gb(device):
+    if device != "cpu":
+        return torch.accelerator.max_memory_allocated() / 1e9
     bytes_a_unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_a_unit / 1e9
 

@@ -56,7 +56,11 @@ def breakdown(ours, phases, peak):
     steps = [step for each in ours for step in timed(each)]
     rate = sum(step["flops"] for step in steps) / sum(step["seconds"] for step in steps)
     cells = {phase: f"{fmean(step['phases'].get(phase, 0) for step in steps):.2f}" for phase in phases}
-    return cells | {"useful GFLOP/s": f"{rate / 1e9:.0f}", "share of peak": f"{rate / peak:.0%}"}
+    return (
+        cells
+        | {"useful GFLOP/s": f"{rate / 1e9:.0f}", "share of peak": f"{rate / peak:.0%}"}
+        | {"estimated GB": f"{max(each['estimated_gb'] for each in ours):.1f}"}
+    )
 
 
 def table(rows):
@@ -84,8 +88,9 @@ def report(measurements):
     versions = ", ".join(f"{name} {number}" for name, number in first["versions"].items())
     return "\n\n".join(
         [
-            f"{first['cpu']}, threads: {first['threads']}, {first['system']}, fp32, "
-            f"{first['kernel']} kernel. Measured matmul peak: {peak / 1e9:.0f} GFLOP/s.\n{versions}.",
+            f"{first['cpu']}, threads: {first['threads']}, {first['system']}, {first['kernel']} kernel, "
+            f"{first['settings']['dtype']} on {first['settings']['device']}. "
+            f"Measured matmul peak: {peak / 1e9:.0f} GFLOP/s.\n{versions}.",
             f"Runs: {max(map(len, ours.values()))}. Timed steps a run: {len(timed(first))}. Seconds and "
             "ratios are medians over runs. Two figures in a cell are burnish / TRL.\n"
             "A tied group has equal rewards; TRL skips none.",

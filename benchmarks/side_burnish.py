@@ -1,5 +1,7 @@
 """burnish's side: its defaults, through the public API, with figures read from the run's log."""
 
+from unittest.mock import patch
+
 import torch
 from flops import Cost, matmul_peak, useful_flops
 from measure import increments, peak_gb, step_record
@@ -32,10 +34,12 @@ def paired_groups(job, step, prompts, tokens):
 
 def run(job, out):
     settings_class = getattr(burnish, job["method"])
-    settings = settings_class(**job["settings"], data=job["rows"], out=out, device="cpu", dtype="float32")
-    trained = burnish.train(settings)
+    settings = settings_class(**job["settings"], data=job["rows"], out=out)
+    estimates = []
+    with patch("burnish.training.launch.shortfall", lambda footprint, *_: estimates.append(footprint.peak())):
+        trained = burnish.train(settings)
     # Read before the counting below allocates anything.
-    memory = peak_gb()
+    memory = peak_gb(settings.device)
 
     renderer, table = (
         Renderer(load_tokenizer(settings.model, trust_remote_code=False)),
@@ -72,5 +76,9 @@ def run(job, out):
                 ),
             )
         )
-    machine = {"threads": torch.get_num_threads(), "kernel": kernel_name(), "peak_flops": matmul_peak()}
-    return {"steps": steps, "peak_gb": memory, **machine}
+    machine = {
+        "threads": torch.get_num_threads(),
+        "kernel": kernel_name(),
+        "peak_flops": matmul_peak(settings.device, getattr(torch, settings.dtype)),
+    }
+    return {"steps": steps, "peak_gb": memory, "estimated_gb": estimates[0] / 1e9, **machine}

@@ -24,7 +24,8 @@ class Stopwatch(TrainerCallback):
     def on_step_begin(self, *_, **__):
         self.started = time.perf_counter()
 
-    def on_step_end(self, *_, **__):
+    def on_step_end(self, args, *_, **__):
+        torch.get_device_module(args.device).synchronize()
         self.seconds.append(time.perf_counter() - self.started)
 
 
@@ -125,8 +126,8 @@ def run(job, out):
         "seed": settings["seed"],
         "learning_rate": settings["lr"],
         "lr_scheduler_type": "constant",
-        "use_cpu": True,
-        "bf16": False,
+        "use_cpu": settings["device"] == "cpu",
+        "bf16": settings["dtype"] == "bfloat16",
         "activation_checkpointing": False,
         "model_init_kwargs": dict(FP32),
         "logging_steps": 1,
@@ -155,6 +156,6 @@ def run(job, out):
     return {
         "steps": steps,
         "held_out": evaluator.scores,
-        "peak_gb": peak_gb(),
+        "peak_gb": peak_gb(settings["device"]),
         "threads": torch.get_num_threads(),
     }

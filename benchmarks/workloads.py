@@ -6,7 +6,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # So low a rate leaves the policy where it began, and every step samples from the same model.
-COMMON = {"model": SMALL, "lr": 1e-9}
+COMMON = {"model": SMALL, "lr": 1e-9, "device": "cpu", "dtype": "float32"}
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ import signal
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from burnish import launcher
 from burnish.config.methods import IMPLEMENTATIONS
 from burnish.config.recorded import recorded_settings
 from burnish.config.settings import Settings
 from burnish.display.live import Display
 from burnish.display.preview import print_preview
 from burnish.display.summary import print_summary
-from burnish.errors import BurnishError, InputError
+from burnish.errors import BurnishError, InputError, Interrupted
 from burnish.runlog.run import Run, require_unused
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ def train(settings: Settings, *, method: "MethodClass | None" = None) -> Run:
     if method is not None and type(settings) is not getattr(method, "Settings", None):
         raise InputError("With method=Mine, give Mine.Settings(model=..., ...) as the settings.")
     run = Run(settings.out)
-    require_unused(run)
+    if not launcher.restarts():
+        require_unused(run)
 
     from burnish.training import launch
 
@@ -78,8 +80,6 @@ def _implementation(settings: Settings, own: "MethodClass | None") -> "MethodCla
 @contextlib.contextmanager
 def _watched() -> Iterator[Display]:
     """Once a signal has had the run saved, it does what it would have done."""
-    from burnish.training.interruptions import Interrupted
-
     try:
         with Display() as display:
             yield display

@@ -15,3 +15,11 @@ class InputError(BurnishError):
 
 class Diverged(BurnishError):
     """The weights give no finite output any more, so they are not worth a checkpoint."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """The first signal. The run is saved before it goes any further."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.number = number

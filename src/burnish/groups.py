@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,15 @@ class Completion:
 
     def __setitem__(self, name: str, values: Tensor | float) -> None:
         self.columns[name] = values
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Between processes the supports travel as one tensor. Each alone would take its whole step along."""
+        packed = self.support and (torch.cat(self.support), [len(each) for each in self.support])
+        return vars(self) | {"support": packed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        packed = state["support"]
+        vars(self).update(state, support=packed and list(packed[0].split(packed[1])))
 
 
 @dataclass(eq=False)

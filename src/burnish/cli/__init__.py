@@ -2,13 +2,17 @@
 
 import os
 import sys
+import time
 from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError
 
+from burnish import launcher
 from burnish.cli.helptext import ALL_FLAGS, HelpFormatter
 from burnish.display.text import inert
 from burnish.errors import BurnishError, InputError
+
+SECONDS_FOR_THE_FIRST = 10
 
 COMMANDS = {
     "grpo": ("train:grpo", "Raise a reward by comparing several completions of each prompt."),
@@ -59,5 +63,8 @@ def _app(show_all: bool) -> App:
 
 
 def _fail(error: BurnishError) -> int:
+    if launcher.local_rank():
+        # The first process has the same to say, and torchrun stops this one as soon as it has said it.
+        time.sleep(SECONDS_FOR_THE_FIRST)
     print(f"error: {inert(str(error))}", file=sys.stderr)
     return error.exit_status

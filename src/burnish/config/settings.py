@@ -75,6 +75,7 @@ class Settings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16"] = option("auto", "Machine", "Precision of the arithmetic.")
     token_budget: int | None = option(None, "Machine", "Tokens a micro-batch. Changes memory only.", gt=0)
     cache_gb: float | None = option(None, "Machine", "Memory for keys and values while sampling.", gt=0)
+    shard: bool = option(False, "Machine", "Under torchrun, split the training state among the processes.")
     trust_remote_code: bool = option(False, "Machine", "Run Python code that comes with a model.")
 
     def __init__(self, **values: Any) -> None:
@@ -116,6 +117,10 @@ class OnlineSettings(Settings):
     top_p: float = option(1.0, "Sampling", "Sample from this much of the probability.", gt=0, le=1)
     top_k: int = option(0, "Sampling", "Sample from this many tokens; 0 means all.", ge=0)
     stop: Texts = option([], "Sampling", "Text that ends a completion. Repeatable.")
+    sampler_correction: Literal["token", "sequence", "none"] = option(
+        "token", "Sampling", "Importance weights for a sampler that differs from the trainer."
+    )
+    sampler_weight_cap: float = option(3.0, "Sampling", "Cut those weights here; 0 never does.", ge=0)
 
     passes: int = option(1, "Optimisation", "Times that each batch is trained on.", gt=0)
     minibatches: int = option(1, "Optimisation", "Updates in each pass over a batch.", gt=0)
@@ -134,6 +139,8 @@ class OnlineSettings(Settings):
     def _can_sample(self) -> Self:
         if self.eval_samples > 1 and self.eval_temperature == 0:
             raise ValueError("Greedy samples are all alike. With --eval-samples, set --eval-temperature too.")
+        if 0 < self.sampler_weight_cap < 1:
+            raise ValueError("--sampler-weight-cap below 1 would cut every weight. Give 1 or more, or 0.")
         if "" in self.stop:
             raise ValueError("--stop is empty, which would end every completion at once.")
         if self.minibatches > self.batch_size * self.group_size:

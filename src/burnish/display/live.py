@@ -16,6 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from burnish import launcher
 from burnish.display.text import duration, figure, inert, one_line
 
 SPARKS = "▁▂▃▄▅▆▇█"
@@ -47,7 +48,7 @@ class Display(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._console = Console(file=cast(IO[str], _Stderr()), highlight=False)
+        self._console = Console(file=cast(IO[str], _Stderr()), highlight=False, quiet=launcher.rank() > 0)
         # Redrawn only when something changes: a refresh thread would take time from training.
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._redraws = self._console.is_interactive or self._console.is_jupyter
@@ -85,6 +86,8 @@ class Display(logging.Handler):
     def stopping(self) -> None:
         """For a signal handler, so it goes past sys.stderr, whose lock the interrupted code may hold."""
         self._stopping = True
+        if self._console.quiet:
+            return
         # On a terminal it takes the panel's last line: a new one would put the next redraw out of place.
         notice = f"\r\x1b[2K{STOPPING}" if self._console.is_interactive else f"\n{STOPPING}\n"
         with contextlib.suppress(OSError):

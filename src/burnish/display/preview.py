@@ -6,6 +6,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from burnish import launcher
 from burnish.display.text import figure, inert, one_line
 
 SAMPLE_WIDTH = 200
@@ -16,6 +17,7 @@ class Preview:
     prompt: str
     prompt_tokens: int
     samples: list[dict[str, Any]]
+    memory: str
     problem: str | None
 
 
@@ -28,6 +30,7 @@ def print_preview(preview: Preview) -> None:
             notes.append("unscored" if sample["reward"] is None else f"reward {figure(sample['reward'])}")
         label = f"[{', '.join(filter(None, notes))}] "
         lines.append(Text.assemble((label, "cyan"), one_line(sample["completion"], SAMPLE_WIDTH)))
+    lines.append(Text(f"\n{preview.memory}"))
     advice = "" if preview.problem else " The checks passed: drop --dry-run to train."
     lines.append(Text(f"\nNothing was trained or written.{advice}"))
-    Console(highlight=False).print(Text("\n").join(lines), soft_wrap=True)
+    Console(highlight=False, quiet=launcher.rank() > 0).print(Text("\n").join(lines), soft_wrap=True)

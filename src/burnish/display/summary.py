@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
+from burnish import launcher
 from burnish.display.text import duration, figure, inert, one_line
 from burnish.runlog.estimate import RowScore, estimate, paired_change
 
@@ -54,7 +55,7 @@ def print_summary(summary: Summary) -> None:
             lines += [
                 Text.assemble((f"{label:<8}", "dim"), inert(str(value))) for label, value in table.items()
             ]
-    Console(highlight=False).print(Text("\n").join(lines), soft_wrap=True)
+    Console(highlight=False, quiet=launcher.rank() > 0).print(Text("\n").join(lines), soft_wrap=True)
 
 
 def _verdict(outcome: Outcome) -> list[Text]:

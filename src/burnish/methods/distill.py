@@ -48,7 +48,7 @@ class DistillMethod(OnlineMethod[Distill]):
         reverse_kl = logp.detach() - batch["teacher_logp"]
         # The gradient of the reverse KL at a token is that of a policy whose advantage is minus the KL.
         batch["advantage"] = advantage = batch["task_advantage"] - reverse_kl
-        weight = (self.log_ratio(batch, logp) + batch["old_logp"] - batch["sampler_logp"]).exp()
+        weight = self.log_ratio(batch, logp).exp() * self.sampler_weight(batch)
         self.metrics.mean("reverse_kl", reverse_kl)
         self.metrics.mean("advantage", advantage)
         self.metrics.mean("importance_weight", weight)

@@ -17,9 +17,13 @@ REFERENCE_FREE = ("simpo", "orpo")
 
 
 class DPOMethod(PairMethod[DPO]):
+    @property
+    def uses_reference(self) -> bool:
+        return self.settings.loss not in REFERENCE_FREE
+
     def load(self, models: Models) -> None:
         super().load(models)
-        self.reference = None if self.settings.loss in REFERENCE_FREE else models.reference()
+        self.reference = models.reference() if self.uses_reference else None
 
     def collect(self, groups: list[Group]) -> list[Group]:
         chosen_tokens = sum(len(group.completions[0]) for group in groups)

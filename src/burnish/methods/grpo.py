@@ -14,9 +14,13 @@ from burnish.training.models import Models
 
 
 class GRPOMethod(OnlineMethod[GRPO]):
+    @property
+    def uses_reference(self) -> bool:
+        return bool(self.settings.kl_coef)
+
     def load(self, models: Models) -> None:
         super().load(models)
-        self.reference = models.reference() if self.settings.kl_coef else None
+        self.reference = models.reference() if self.uses_reference else None
 
     def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
         groups = self.roll_out(draw())
@@ -55,6 +59,7 @@ class GRPOMethod(OnlineMethod[GRPO]):
             loss = loss + settings.kl_coef * (kl * log_ratio.exp() if settings.kl_times_ratio else kl)
             self.metrics.mean("kl", kl)
         self._record_clipping(batch, ratio)
+        loss = self.sampler_weight(batch) * loss
         return batch.mean(loss) if settings.normaliser == "sequence" else loss
 
     def count(self, groups: list[Group]) -> float:

@@ -84,11 +84,15 @@ class OfflineMethod(Method[S]):
         if not groups or groups[0].split == "train":
             yield from self.given_samples(groups[:1])
             return
-        groups = groups[:ANSWERED_ROWS]
-        requests = [Request(group.prompt, 1, ()) for group in groups]
-        answers = self.engine.generate(requests, Sampling(ANSWER_TOKENS, temperature=0))
-        for group, (answer,) in zip(groups, answers, strict=True):
-            yield sample_row(group, answer, self.shown_prompt(group))
+
+        def answer(share: list[Group]) -> list[list[Completion]]:
+            requests = [Request(group.prompt, 1, ()) for group in share]
+            return self.engine.generate(requests, Sampling(ANSWER_TOKENS, temperature=0))
+
+        parts = self.share_out(groups[:ANSWERED_ROWS], answer)
+        answers = {group: each for share, found in parts for group, (each,) in zip(share, found, strict=True)}
+        for group in groups[:ANSWERED_ROWS]:
+            yield sample_row(group, answers[group], self.shown_prompt(group))
 
     def given_samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
         for group in groups:

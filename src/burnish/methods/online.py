@@ -1,5 +1,6 @@
 """What the methods that train on their own samples share: sampling, rewards, ratios and their metrics."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -11,13 +12,13 @@ from burnish.config.settings import OnlineSettings
 from burnish.data import Renderer, Row
 from burnish.errors import BurnishError
 from burnish.groups import Batch, Completion, Group, completions_of
-from burnish.methods.advantages import all_equal, rewards_of
+from burnish.methods.advantages import rewards_of
+from burnish.methods.minibatches import minibatches_of
+from burnish.methods.sample_metrics import record_completions, record_scores
 from burnish.model.language_model import LanguageModel
 from burnish.rewards import Rewards, Sample, Scores
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
-from burnish.runlog.metrics import OUR_KEYS
-from burnish.runlog.samples import record_length_correlation, record_repetition
 from burnish.training.method import Method, UnusableRow, sample_row
 from burnish.training.models import Models
 
@@ -50,11 +51,12 @@ class OnlineMethod(Method[S]):
                 timeout=settings.reward_timeout,
             )
             self.required_columns = self.rewards.required_columns
+            self.companions["rewards"] = self.rewards.models
             self.goals = dict.fromkeys(["reward", *(f"rewards/{n}/mean" for n in self.rewards.names)], True)
 
     def load(self, models: Models) -> None:
         if self.rewards:
-            self.rewards.start(self.settings.device)
+            self.rewards.start(self.settings.device, self.settings.dtype)
         super().load(models)
 
     def close(self) -> None:
@@ -95,35 +97,39 @@ class OnlineMethod(Method[S]):
         sampling = Sampling(
             settings.max_new_tokens, temperature, settings.top_k or None, settings.top_p, settings.stop
         )
-        requests = [Request(group.prompt, samples, (settings.seed, noise, group.serial)) for group in groups]
+
+        def generate(share: list[Group]) -> list[list[Completion]]:
+            requests = [Request(each.prompt, samples, (settings.seed, noise, each.serial)) for each in share]
+            return self.engine.generate(requests, sampling)
+
         with self.timer.phase("generate"):
-            for group, completions in zip(groups, self.engine.generate(requests, sampling), strict=True):
-                group.completions = completions
-        self._record_completions(completions_of(groups))
+            for share, sampled in self.share_out(
+                groups, generate, tokens_to_come=samples * sampling.max_new_tokens
+            ):
+                for group, completions in zip(share, sampled, strict=True):
+                    group.completions = completions
+        record_completions(self.metrics, completions_of(groups))
 
     def score(self, groups: list[Group]) -> Scores | None:
-        if not self.rewards:
+        if not (rewards := self.rewards):
             return None
-        samples = [
-            Sample(g.row.columns, each.text, each.ids) for g in groups if g.row for each in g.completions
-        ]
         key = (self.settings.seed, *((group.split, group.serial) for group in groups[:1]))
+        places = {each: place for place, each in enumerate(completions_of(groups))}
+
+        def score(share: list[Group]) -> Scores:
+            samples = [
+                Sample(g.row.columns, c.text, c.ids, places[c]) for g in share if g.row for c in g.completions
+            ]
+            return rewards.score(samples, self.state, key)
+
         with self.timer.phase("reward"):
-            scores = self.rewards.score(samples, self.state, key)
-        for index, completion in enumerate(completions_of(groups)):
+            parts = self.share_out(groups, score)
+        scores = Scores.joined([([places[c] for c in completions_of(share)], part) for share, part in parts])
+        for completion, index in places.items():
             completion.reward = scores.total[index]
             completion.rewards = {name: values[index] for name, values in scores.by_name.items()}
             completion.extras = {name: values[index] for name, values in scores.extras.items()}
-        self.metrics.mean("reward", scores.total)
-        self.metrics.std("reward_std", scores.total)
-        self.metrics.mean("frac_reward_zero_std", [all_equal(rewards_of([group])) for group in groups])
-        record_length_correlation(self.metrics, ([(len(c), c.reward) for c in g.completions] for g in groups))
-        self.metrics.sum("reward_failures", scores.failures)
-        for name, values in scores.by_name.items():
-            self.metrics.mean(f"rewards/{name}/mean", values)
-            self.metrics.std(f"rewards/{name}/std", values)
-        for name, logged in scores.metrics.items():
-            self.metrics.mean(f"logged/{name}" if OUR_KEYS.fullmatch(name) else name, logged)
+        record_scores(self.metrics, groups, scores)
         return scores
 
     def add_logps(
@@ -155,8 +161,24 @@ class OnlineMethod(Method[S]):
         gap = logp - batch["sampler_logp"]
         for kind in ("mean", "max"):
             getattr(self.metrics, kind)(f"sampling/sampling_logp_difference/{kind}", gap.abs())
+        per_sequence = self.settings.sampler_correction == "sequence"
+        ratio = (batch.sum(gap) if per_sequence else gap).cpu().double().exp()
         for kind in ("min", "mean", "max"):
-            getattr(self.metrics, kind)(f"sampling/importance_sampling_ratio/{kind}", gap.exp())
+            getattr(self.metrics, kind)(f"sampling/importance_sampling_ratio/{kind}", ratio)
+        self.metrics.mean("sampling/frac_weights_cut", ratio > self._largest_weight)
+
+    def sampler_weight(self, batch: Batch) -> Tensor:
+        """Each token's truncated importance weight: the trainer's probability over the sampler's."""
+        gap = batch["old_logp"] - batch["sampler_logp"]
+        if self.settings.sampler_correction == "none":
+            return torch.ones_like(gap)
+        if self.settings.sampler_correction == "sequence":
+            gap = batch.spread(batch.sum(gap))
+        return gap.exp().clamp(max=self._largest_weight)
+
+    @property
+    def _largest_weight(self) -> float:
+        return (self.settings.sampler_correction != "none" and self.settings.sampler_weight_cap) or math.inf
 
     def log_ratio(self, batch: Batch, logp: Tensor) -> Tensor:
         """Log of the policy's probability now over what it was when the batch was sampled."""
@@ -170,7 +192,7 @@ class OnlineMethod(Method[S]):
         groups = [group for group in groups if group.completions]
         for number in range(settings.passes):
             order = np.random.default_rng([settings.seed, MINIBATCH_NOISE, self.state.global_step, number])
-            parts = _split(groups, settings.minibatches, order)
+            parts = minibatches_of(groups, settings.minibatches, order)
             # The first update sees the sampling weights itself. The later ones must look now.
             later = (group for part in parts[1:] for group in part if group.has_gradient)
             self.add_old_logps([group for group in later if "old_logp" not in group.completions[0].columns])
@@ -201,30 +223,3 @@ class OnlineMethod(Method[S]):
                 f"Rewards failed on most samples of {streak} batches in a row. "
                 f"{str(scores.first_failure).rstrip('.')}. Mend the reward."
             )
-
-    def _record_completions(self, completions: list[Completion]) -> None:
-        lengths = [len(each) for each in completions]
-        terminated = [len(each) for each in completions if not each.truncated]
-        for kind in ("min", "mean", "max"):
-            getattr(self.metrics, kind)(f"completions/{kind}_length", lengths)
-            getattr(self.metrics, kind)(f"completions/{kind}_terminated_length", terminated)
-            self.metrics.otherwise(f"completions/{kind}_terminated_length", 0.0)
-        self.metrics.mean("completions/clipped_ratio", [each.truncated for each in completions])
-        record_repetition(self.metrics, (each.ids for each in completions))
-        self.metrics.ratio("entropy", sum(float(each["entropy"].sum()) for each in completions), sum(lengths))
-
-
-def _split(groups: list[Group], parts: int, order: np.random.Generator) -> list[list[Group]]:
-    """Minibatches of equal size. Groups are shuffled whole, so that most still share their prompt."""
-    if parts == 1:
-        return [groups]
-    shuffled, total = [groups[index] for index in order.permutation(len(groups))], len(completions_of(groups))
-    minibatches: list[list[Group]] = [[] for _ in range(parts)]
-    seen = 0
-    for group in shuffled:
-        places = [(seen + index) * parts // total for index in range(len(group.completions))]
-        for part in dict.fromkeys(places):
-            kept = [each for each, place in zip(group.completions, places, strict=True) if place == part]
-            minibatches[part].append(group.keeping(kept))
-        seen += len(places)
-    return minibatches

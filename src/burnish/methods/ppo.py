@@ -18,7 +18,8 @@ class PPOMethod(RLHFMethod[PPO]):
     def __init__(self, settings: PPO, renderer: Renderer, context: int) -> None:
         super().__init__(settings, renderer, context)
         if settings.critic:
-            hub.require_one_output(settings.critic, self.check_companion(settings.critic, "critic"))
+            config = self.check_companion(settings.critic, "critic", "trained")
+            hub.require_one_output(settings.critic, config)
 
     def load(self, models: Models) -> None:
         super().load(models)
@@ -64,4 +65,4 @@ class PPOMethod(RLHFMethod[PPO]):
         self.metrics.mean("loss/value_avg", value_loss)
         self.metrics.mean("val/clipfrac_avg", clipped_error > error)
         policy_loss = self.policy_loss(self.log_ratio(batch, logp), batch["advantage"])
-        return policy_loss + self.settings.value_coef * value_loss
+        return self.sampler_weight(batch) * policy_loss + self.settings.value_coef * value_loss

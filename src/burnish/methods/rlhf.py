@@ -20,9 +20,13 @@ MAX_KL_ERROR = 0.2
 class RLHFMethod(OnlineMethod[S]):
     shown: ClassVar[dict[str, str]] = OnlineMethod.shown | {"kl": "objective/kl"}
 
+    @property
+    def uses_reference(self) -> bool:
+        return bool(self.settings.kl_coef)
+
     def load(self, models: Models) -> None:
         super().load(models)
-        self.reference = models.reference() if self.settings.kl_coef else None
+        self.reference = models.reference() if self.uses_reference else None
         self.memory["kl_factor"] = torch.tensor(1.0, dtype=torch.float64, device="cpu")
 
     def assign_token_rewards(self, groups: list[Group]) -> None:

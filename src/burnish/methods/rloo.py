@@ -1,5 +1,6 @@
 """RLOO (Ahmadian et al., 2024): REINFORCE, with the mean of a prompt's other completions as the baseline."""
 
+import torch
 from torch import Tensor
 
 from burnish.config.rlhf import RLOO
@@ -23,6 +24,8 @@ class RLOOMethod(RLHFMethod[RLOO]):
     def loss(self, batch: Batch) -> Tensor:
         # The whole completion is one action, with one ratio.
         log_ratio = self.log_ratio(batch, self.policy.logps(batch, self.settings.temperature))
+        # A token has no loss of its own to weight, so the sampler's weight scales its gradient.
+        log_ratio = torch.lerp(log_ratio.detach(), log_ratio, self.sampler_weight(batch))
         return self.policy_loss(batch.sum(log_ratio), batch.per_completion("advantage"))
 
     def count(self, groups: list[Group]) -> float:

@@ -56,13 +56,17 @@ def load_adapter(module: Any, name: str, *, trainable: bool = False) -> Any:
         config = peft.PeftConfig.from_pretrained(name)
         if config.task_type == "CAUSAL_LM" and not module.can_generate():
             config.task_type = None
-        wrapped = peft.PeftModel.from_pretrained(module, name, config=config, is_trainable=trainable)
+        wrapped = peft.PeftModel.from_pretrained(
+            module, name, config=config, is_trainable=trainable, torch_device="cpu"
+        )
     config.base_model_name_or_path = hub.absolute(str(config.base_model_name_or_path))
     return wrapped
 
 
-def save_adapter(wrapped: Any, folder: Path) -> None:
-    wrapped.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+def save_adapter(wrapped: Any, folder: Path, state: dict[str, Any]) -> None:
+    wrapped.save_pretrained(
+        folder, selected_adapters=["default"], save_embedding_layers=False, state_dict=state
+    )
     (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
 
 
@@ -70,7 +74,7 @@ def starting_point(wrapped: Any, start: str | None) -> Callable[[], contextlib.A
     """A context in which the model is what it was at the start: the base, or it with the adapter `start`."""
     if start is not None:
         with hub.reading(start, "adapter"):
-            wrapped.load_adapter(start, REFERENCE, is_trainable=False)
+            wrapped.load_adapter(start, REFERENCE, is_trainable=False, torch_device="cpu")
         accelerate(wrapped.eval())
 
     @contextlib.contextmanager

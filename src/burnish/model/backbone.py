@@ -26,7 +26,7 @@ class Backbone:
 
     def __init__(self, body: Any, compute_dtype: torch.dtype, token_budget: float) -> None:
         self.body = body
-        self._token_budget = token_budget
+        self.token_budget = token_budget
         self.config = body.config.get_text_config()
         self.device: torch.device = body.device
         self.compute_dtype = compute_dtype
@@ -90,7 +90,7 @@ class Backbone:
 
     def _packed(self, groups: list[Group]) -> Tensor:
         tree, places = lay_out(groups)
-        with recomputing(self.body, len(tree.ids), self._token_budget):
+        with recomputing(self.body, len(tree.ids), self.token_budget):
             states = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
         return states.index_select(0, torch.tensor(places, device=self.device))
 
@@ -101,7 +101,7 @@ class Backbone:
         rows = [torch.tensor([*prompt, *each.ids[:-1]], device=self.device) for prompt, each in pairs]
         ids = pad_sequence(rows, batch_first=True)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        with recomputing(self.body, ids.numel(), self._token_budget):
+        with recomputing(self.body, ids.numel(), self.token_budget):
             states = self.body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
         places = [
             row * ids.shape[1] + len(prompt) - 1 + place

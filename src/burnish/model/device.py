@@ -2,9 +2,15 @@
 
 import ctypes
 import platform
+from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
+from burnish import launcher
 from burnish.errors import InputError
 
 
@@ -24,6 +30,44 @@ def pick_device(name: str) -> torch.device:
     if device.type != "cpu" and not present:
         raise InputError(f"--device {name}: torch sees no such device here. Leave --device out to pick one.")
     return device
+
+
+def claim(device: torch.device) -> None:
+    """Give each of a machine's processes an accelerator of its own."""
+    if device.type == "cpu" or launcher.count() == 1:
+        return
+    if device.index is not None or launcher.local_count() > torch.accelerator.device_count():
+        raise InputError(
+            f"{launcher.local_count()} processes cannot share --device {device}: each needs its own, and "
+            f"there are {torch.accelerator.device_count()}. Lower --nproc-per-node, and name no number."
+        )
+    torch.accelerator.set_device_index(launcher.local_rank())
+
+
+def total_memory(device: torch.device) -> float:
+    """The bytes that fall to one process. Never what is free, which would change from run to run."""
+    backend: Any = torch.get_device_module(device)
+    if device.type == "mps":
+        return backend.recommended_max_memory()
+    if device.type != "cpu":
+        return backend.get_device_properties(device).total_memory
+    containers = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    limits = [
+        int(text) for each in containers if each.is_file() and (text := each.read_text()).strip().isdigit()
+    ]
+    return min([psutil.virtual_memory().total, *limits]) / launcher.local_count()
+
+
+def narrow_frozen_layers(module: nn.Module, dtype: torch.dtype) -> None:
+    """Store frozen linear layers as autocast would round them anyway. Embeddings are not rounded."""
+    embeddings = {each.weight for each in module.modules() if isinstance(each, nn.Embedding)}
+    for name, layer in module.named_modules():
+        # Routers compute in float32 whatever the rest does.
+        is_router = name.rpartition(".")[2] in ("gate", "router")
+        if isinstance(layer, nn.Linear | Conv1D) and not is_router:
+            weight = layer.weight
+            if not weight.requires_grad and weight not in embeddings:
+                weight.data = weight.data.to(dtype)
 
 
 def pick_dtype(name: str, device: torch.device) -> str:

@@ -42,8 +42,8 @@ class Call:
     per_sample: bool
     timeout: float
     """In seconds. It may be infinite."""
-    batch_key: tuple[object, ...]
-    """Tells its batch from every other of the run, and so decides the random numbers that it draws."""
+    noise_key: tuple[object, ...]
+    """Tells it from every other of the run, and so decides the random numbers that it draws."""
 
     def failed(self, failure: Failure) -> "Outcome":
         outcome = Outcome(len(self.rows), self.per_sample)
@@ -81,7 +81,7 @@ class Outcome:
         given = {name: getattr(self, name) for name in call.loggers}
         if call.takes_state:
             given["trainer_state"] = states[call.reward]
-        with seeded(*call.batch_key, call.reward, call.rows.start), self._catching():
+        with seeded(*call.noise_key), self._catching():
             returned = function(**call.arguments, **given)
             if inspect.isawaitable(returned):
                 return returned

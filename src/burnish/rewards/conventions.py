@@ -51,8 +51,9 @@ class Convention:
             parts = [(range(row, row + 1), self._for_sample(sample)) for row, sample in enumerate(samples)]
         else:
             parts = [(range(len(samples)), self._for_batch(samples))] if samples else []
+        keys = [(*key, self._name, row if e.place is None else e.place) for row, e in enumerate(samples)]
         return [
-            Call(self._name, arguments, loggers, takes_state, rows, self._per_sample, timeout, key)
+            Call(self._name, arguments, loggers, takes_state, rows, self._per_sample, timeout, keys[rows[0]])
             for rows, arguments in parts
         ]
 

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+import torch
+
 from burnish.errors import InputError
 from burnish.model import hub
 from burnish.rewards.network import Network
@@ -27,10 +29,11 @@ class _ModelReward:
         self._network: Network | None = None
         self._warned_of_length = False
 
-    def start(self, device: str) -> None:
+    def start(self, device: str, dtype: str) -> None:
         if self._network is None:
             probe = self._tokenizer("A short text.")["input_ids"]
-            self._network = Network(self.name, device, probe, trust_remote_code=self._trust_remote_code)
+            self._network = Network(self.name, probe, trust_remote_code=self._trust_remote_code)
+            self._network.move(device, getattr(torch, dtype))
 
     def close(self) -> None:
         self._network = None

@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification
 
 from burnish.errors import InputError
 from burnish.model import hub
+from burnish.model.device import narrow_frozen_layers
 from burnish.model.kernel import accelerate
 
 _TOKENS_PER_BATCH = 2048
@@ -15,7 +16,7 @@ _MOST_PADDING = 0.1
 
 
 class Network:
-    def __init__(self, name: str, device: str, probe: list[int], *, trust_remote_code: bool) -> None:
+    def __init__(self, name: str, probe: list[int], *, trust_remote_code: bool) -> None:
         """`probe` is a short input, with which to find out whether the model ignores padding."""
         try:
             with hub.quiet():
@@ -29,15 +30,24 @@ class Network:
                 f"The reward model {name} has no weights for {', '.join(missing[:3])}, so its scores "
                 "would be random. Give a trained sequence classifier or reward model."
             )
-        self._model = model.to(device).eval().requires_grad_(False)
+        self._model = model.eval().requires_grad_(False)
         accelerate(self._model)
-        self._device = device
+        self._device = "cpu"
         self._config = model.config.get_text_config()
         self._config.use_cache = False
         self._pad_id: int | None = getattr(self._config, "pad_token_id", None)
         if self._pad_id is not None and self._pad_id < 0:
             self._pad_id = None
         self._most_padding = _MOST_PADDING if self._ignores_padding(probe) else 0.0
+
+    def move(self, device: str, dtype: torch.dtype) -> None:
+        """A decoder's layers compute in `dtype`. The head stays in float32, or close scores would tie."""
+        if dtype != torch.float32 and hasattr(self._model, "score"):
+            body = self._model.base_model
+            narrow_frozen_layers(body, dtype)
+            body.forward = torch.autocast(torch.device(device).type, dtype)(body.forward)
+        self._model.to(device)
+        self._device = device
 
     @property
     def reserved_positions(self) -> int:

@@ -1,7 +1,7 @@
 """What rewards are given, and what they give back."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 
 @dataclass
@@ -11,6 +11,8 @@ class Sample:
     columns: dict[str, Any]
     text: str
     ids: list[int]
+    place: int | None = None
+    """In the whole batch, where the samples at hand are only a share of it."""
 
 
 @dataclass
@@ -27,3 +29,21 @@ class Scores:
     """One line on the first of them, with the reward's name."""
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, parts: list[tuple[list[int], Self]]) -> Self:
+        """A batch's scores from those of its shares, each with its samples' places."""
+        size = sum(len(places) for places, _ in parts)
+        whole = cls([None] * size, {})
+        for places, part in parts:
+            aligned: list[tuple[list[Any], list[Any]]] = [(whole.total, part.total)]
+            for ours, theirs in ((whole.by_name, part.by_name), (whole.extras, part.extras)):
+                aligned += [(ours.setdefault(name, [None] * size), each) for name, each in theirs.items()]
+            for target, values in aligned:
+                for place, value in zip(places, values, strict=True):
+                    target[place] = value
+            for name, logged in part.metrics.items():
+                whole.metrics.setdefault(name, []).extend(logged)
+            whole.failures += part.failures
+            whole.first_failure = whole.first_failure or part.first_failure
+        return whole

@@ -47,6 +47,7 @@ class Rewards:
         self._pool = Pool(apart, workers or 1) if apart else None
         described |= self._pool.descriptions if self._pool else {}
 
+        self.models = [reward.model for reward in self._here.values() if reward.model]
         self.references = [described[name].reference for name in self.names]
         self._conventions = {name: described[name].convention for name in self.names}
         self.required_columns: dict[str, str] = {}
@@ -55,11 +56,11 @@ class Rewards:
                 self.required_columns.setdefault(column, f"the reward '{name}'")
         self._warned: set[tuple[str, ...]] = set()
 
-    def start(self, device: str) -> None:
+    def start(self, device: str, dtype: str = "float32") -> None:
         if self._pool:
             self._pool.start()
         for reward in self._here.values():
-            reward.start(device)
+            reward.start(device, dtype)
 
     def close(self) -> None:
         if self._pool:
@@ -105,7 +106,7 @@ class Rewards:
 
     def _timeout_of(self, name: str) -> float | None:
         # A model always ends, and takes as long as this machine needs.
-        return math.inf if name in self._here and self._here[name].is_model else self._timeout
+        return math.inf if name in self._here and self._here[name].model else self._timeout
 
     def _weighted_sum(self, values: Sequence[float | None]) -> float | None:
         pairs = zip(self._weights, values, strict=True)

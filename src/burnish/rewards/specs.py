@@ -29,9 +29,9 @@ _FORMS = {
 class Reward:
     function: Callable[..., Any]
     reference: str | None
-    start: Callable[[str], None] = lambda device: None
+    start: Callable[[str, str], None] = lambda device, dtype: None
     close: Callable[[], None] = lambda: None
-    is_model: bool = False
+    model: str | None = None
 
 
 def name_of(spec: Spec) -> str:
@@ -90,10 +90,10 @@ def _model_reward(kind: str, argument: str, trust_remote_code: bool) -> Reward:
 
     if kind == "model":
         scorer = RewardModel(_absolute(argument), trust_remote_code=trust_remote_code)
-        return Reward(scorer, f"model:{scorer.name}", scorer.start, scorer.close, is_model=True)
+        return Reward(scorer, f"model:{scorer.name}", scorer.start, scorer.close, scorer.name)
     model, label = _split_label(argument)
     judge = Classifier(_absolute(model), label, trust_remote_code=trust_remote_code)
-    return Reward(judge, f"classifier:{judge.name}:{label}", judge.start, judge.close, is_model=True)
+    return Reward(judge, f"classifier:{judge.name}:{label}", judge.start, judge.close, judge.name)
 
 
 def _split_label(argument: str) -> tuple[str, str]:

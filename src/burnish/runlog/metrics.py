@@ -7,7 +7,8 @@ from typing import Any
 OUR_KEYS = re.compile(
     r"steps?|epoch|loss|grad_norm|learning_rate|num_tokens|step_time|runtime|entropy|kl|reverse_kl|advantage"
     r"|reward(_std|_stderr|_failures)?|frac_(reward_zero_std|groups_skipped)|rewards/.+/(mean|std)"
-    r"|skipped_(rows|updates)|empty_updates|(timer|completions|clip_ratio|sampling|objective|policy|val|loss)/.*|eval_.*"
+    r"|skipped_(rows|updates)|empty_updates|memory_retries"
+    r"|(timer|completions|clip_ratio|sampling|objective|policy|val|loss)/.*|eval_.*"
 )
 """Names that a user's own metrics may not take."""
 
@@ -52,6 +53,21 @@ class Metrics:
     def otherwise(self, key: str, value: float) -> None:
         """What the key reads as if it gets no value."""
         self.tallies[f"{key}{_OTHERWISE}"] = ["otherwise", value]
+
+    def merge(self, other: "Metrics") -> None:
+        """As if its values had been given here."""
+        for key, (kind, *tally) in other.tallies.items():
+            if key not in self.tallies or kind == "otherwise":
+                self.tallies[key] = [kind, *tally]
+            elif kind == "mean":
+                self.ratio(key, *tally)
+            elif kind != "std":
+                getattr(self, kind)(key, tally)
+            elif tally[0]:
+                (_, count, mean, squares), (more, other_mean, other_squares) = self.tallies[key], tally
+                shift, share = other_mean - mean, more / (count + more)
+                squares += other_squares + shift * shift * count * share
+                self.tallies[key] = ["std", count + more, mean + shift * share, squares]
 
     def result(self) -> dict[str, float]:
         figures: dict[str, float] = {}

@@ -4,9 +4,11 @@ import logging
 import tomllib
 from typing import Any
 
+from burnish import launcher
 from burnish.config.options import flag
 from burnish.config.recipe import read_toml, versions
 from burnish.errors import InputError
+from burnish.runlog.run import Run, config_path
 from burnish.training.checkpoints import Checkpoint
 from burnish.training.job import Job, split_name
 from burnish.training.optimizer import lr_factor
@@ -28,12 +30,29 @@ def review_changes(job: Job, start: Checkpoint, allow_changed_data: bool) -> Non
     then = {name: field.default for name, field in fields if name in now and field.default is not None} | then
     _review_settings(then, now)
     _review_length(job, start)
+    if (count := launcher.count()) != start.progress.processes:
+        log.info(
+            "Processes: %d until now, %d from here on. That changes rounding.",
+            start.progress.processes,
+            count,
+        )
     stale = _review_data(job, start, allow_changed_data)
     if then.get("best") != now.get("best") or stale - {"train"}:
         start.state.best_metric = None
     for results in (start.progress.before, start.progress.latest):
         for name in [name for name in results if split_name(name) in stale]:
             del results[name]
+
+
+def require_same_job(job: Job, run: Run) -> None:
+    """A command that torchrun repeats may go on with its own run, and with no other."""
+    then, now = read_toml(config_path(run)), tomllib.loads(config_text(job))
+    for name in sorted((then.keys() | now.keys()) - {"out", "versions"}):
+        if (old := then.get(name, "unset")) != (new := now.get(name, "unset")):
+            raise InputError(
+                f"{run.folder} already holds a run, with {name} = {old} and not {new}. "
+                f"Choose another --out, or go on with: {launcher.command()} resume {run.folder}"
+            )
 
 
 def _review_settings(then: dict[str, Any], now: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -18,14 +19,14 @@ from burnish.runlog.files import recover, remove
 from burnish.runlog.manifest import find_damage, write_manifest
 from burnish.runlog.run import CONFIG, STATE, Run, checkpoint_path, checkpoints
 from burnish.runlog.state import TrainerState
+from burnish.training.distributed import processes
+from burnish.training.distributed.slices import whole_pieces
 from burnish.training.models import RESUME
 from burnish.training.progress import Progress
 
 log = logging.getLogger("burnish")
 
 PROGRESS = "progress.json"
-# Writing one file cannot be interrupted, and needs all of it in main memory.
-SHARD_BYTES = 2**30
 
 
 @dataclass
@@ -47,8 +48,12 @@ class Checkpoint:
     def write(self, config: str, **tensors: dict[str, Tensor]) -> None:
         """Complete a folder that holds the models."""
         for kind, named in tensors.items():
-            for number, shard in enumerate(_shards(named), 1):
-                save_file(shard, self.folder / RESUME / f"{kind}-{number:05}.safetensors")
+            for number, piece in enumerate(whole_pieces(named), 1):
+                path = self.folder / RESUME / f"{kind}-{number:05}.safetensors"
+                processes.first(partial(save_file, piece, path))
+        processes.first(lambda: self._finish(config))
+
+    def _finish(self, config: str) -> None:
         self.config.write_text(config, encoding="utf-8", errors="backslashreplace")
         (self.folder / RESUME / PROGRESS).write_text(self.progress.to_json(), encoding="utf-8")
         self.state.write(self.folder / STATE)
@@ -85,14 +90,3 @@ def prune(run: Run, keep: int, best_step: int | None) -> None:
     for step, path in list(checkpoints(run).items())[:-keep]:
         if step != best_step:
             remove(path)
-
-
-def _shards(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    shard, size = {}, 0
-    for name, tensor in tensors.items():
-        shard[name], size = tensor.contiguous(), size + tensor.nbytes
-        if size >= SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-    if shard:
-        yield shard

@@ -11,7 +11,7 @@ ROWS = 2
 
 
 @torch.no_grad()
-def dry_run(job: Job) -> Preview:
+def dry_run(job: Job, memory: str) -> Preview:
     method, tokenizer = job.method, job.method.renderer.tokenizer
     usable = (job.encoder.encode([row], "train", serial) for serial, row in enumerate(job.train))
     drawn = [groups[0] for _, groups in zip(range(ROWS), filter(None, usable), strict=False)]
@@ -25,4 +25,4 @@ def dry_run(job: Job) -> Preview:
     elif not math.isfinite(sum(losses)):
         problem = "The loss on these samples is not finite."
     samples = [sample for group in drawn for sample in method.samples([group])]
-    return Preview(str(tokenizer.decode(drawn[0].prompt)), len(drawn[0].prompt), samples, problem)
+    return Preview(str(tokenizer.decode(drawn[0].prompt)), len(drawn[0].prompt), samples, memory, problem)

@@ -22,6 +22,8 @@ class Encoder:
     def __init__(self, method: Method[Any]) -> None:
         self._method = method
         self._named: set[str] = set()
+        self.mean_lengths: list[tuple[float, float]] = []
+        """For each table checked, the tokens of a row's prompt and of its answers."""
 
     def encode(self, rows: Iterable[Row], split: str, first_serial: int = 0) -> list[Group]:
         groups = []
@@ -43,11 +45,15 @@ class Encoder:
         stride = 1 if self._method.settings.dry_run else math.ceil(len(table) / ROWS_CHECKED)
         places = range(0, len(table), stride)
         skipped, skips = Counter[str](), list[str]()
+        tokens = Counter[str]()
 
         def usable() -> Iterator[Group]:
             for row in map(table.__getitem__, places):
                 try:
-                    yield self._method.encode(row)
+                    group = self._method.encode(row)
+                    answers = sum(len(each.ids) for each in group.completions)
+                    tokens.update(rows=1, prompt=len(group.prompt), answers=answers)
+                    yield group
                 except UnusableRow as reason:
                     skipped[reason.kind] += 1
                     skips.extend([f"{row.where} is skipped: it {reason}."][: ROWS_NAMED - len(skips)])
@@ -57,6 +63,7 @@ class Encoder:
             raise InputError(f"None of the {len(places)} rows checked can be used. For one, {skips[0]}")
         findings = self._method.survey(itertools.chain([first], groups), skipped)
         deque(groups, maxlen=0)
+        self.mean_lengths.append((tokens["prompt"] / tokens["rows"], tokens["answers"] / tokens["rows"]))
         for message in skips:
             self._name(message)
         if skipped:

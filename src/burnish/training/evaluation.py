@@ -9,10 +9,11 @@ import torch
 
 from burnish.display.text import figure
 from burnish.runlog.estimate import estimate
-from burnish.runlog.metrics import Metrics, eval_key
+from burnish.runlog.metrics import eval_key
 from burnish.runlog.run import Run, checkpoint_path
 from burnish.training.job import Job, split_name
 from burnish.training.progress import Result
+from burnish.training.sharing import metrics_apart
 
 log = logging.getLogger("burnish")
 
@@ -21,13 +22,10 @@ log = logging.getLogger("burnish")
 def evaluate(job: Job, name: str) -> tuple[Result, dict[str, float], list[dict[str, Any]]]:
     """The result, the metrics under their logged keys, and the samples."""
     method, started = job.method, time.perf_counter()
-    training_metrics, method.metrics = method.metrics, Metrics()
-    try:
+    with metrics_apart(method) as metrics:
         groups = job.encoder.encode(job.held_out[name], split_name(name))
         scores = method.evaluate(groups)
-        figures = method.metrics.result()
-    finally:
-        method.metrics = training_metrics
+    figures = metrics.result()
     samples = list(method.samples(groups))
     goal = next(iter(method.goals))
     if overall := estimate(scores):

@@ -3,17 +3,21 @@
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
+from burnish import launcher
 from burnish.config.options import flag, suggestion
-from burnish.config.settings import Settings
+from burnish.config.settings import OnlineSettings, Settings
 from burnish.data import Renderer, Table, open_table, overlap, split_holdout
 from burnish.errors import InputError
-from burnish.model.device import pick_device, pick_dtype
+from burnish.model.device import claim, pick_device, pick_dtype, total_memory
 from burnish.model.hub import context_of, load_adapter_config, load_tokenizer
 from burnish.runlog.metrics import eval_key
 from burnish.training.encoder import Encoder
+from burnish.training.memory import Footprint, Size
 from burnish.training.method import Method
 
 log = logging.getLogger("burnish")
@@ -33,6 +37,7 @@ class Job:
     held_out: dict[str, Table]
     higher_is_better: bool
     """Of `settings.best`."""
+    footprint: Footprint
 
     @property
     def steps(self) -> int:
@@ -91,12 +96,41 @@ def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
                 "model. The first is %s.",
                 *(len(seen), len(held_out[name]), held_out[name].name, seen[0].where),
             )
-    return Job(method.settings, method, encoder, sources, train, held_out, higher_is_better)
+    footprint = _footprint(method, encoder.mean_lengths[0])
+    return Job(method.settings, method, encoder, sources, train, held_out, higher_is_better, footprint)
+
+
+def _footprint(method: Method[Any], lengths: tuple[float, float]) -> Footprint:
+    settings, (prompt, answers) = method.settings, lengths
+    device, companions = torch.device(settings.device), method.companions
+
+    def sizes(*names: str) -> list[Size]:
+        return [Size.of(name, settings.trust_remote_code) for name in names]
+
+    is_online = isinstance(settings, OnlineSettings)
+    answers = settings.group_size * settings.max_new_tokens if is_online else answers
+    tokens = math.ceil(settings.batch_size / launcher.count()) * (prompt + answers)
+    footprint = Footprint(
+        trained=sizes(settings.model, *companions["trained"]),
+        frozen=sizes(*companions["frozen"]),
+        rewards=sizes(*companions["rewards"]),
+        has_reference=method.uses_reference,
+        lora_rank=settings.lora_rank,
+        shards=launcher.count() if settings.shard else 1,
+        on_cpu=device.type == "cpu",
+        number_bytes=getattr(torch, settings.dtype).itemsize,
+        step_tokens=tokens,
+        sampled_tokens=tokens * is_online,
+    )
+    token_budget, cache_gb = footprint.budgets(total_memory(device))
+    return replace(
+        footprint, token_budget=settings.token_budget or token_budget, cache_gb=settings.cache_gb or cache_gb
+    )
 
 
 def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any]:
     device = pick_device(settings.device)
-    on_cpu = device.type == "cpu"
+    claim(device)
     steps = settings.steps or math.ceil((settings.epochs or 1) * math.ceil(rows / settings.batch_size))
     if settings.warmup_steps >= steps:
         log.warning("The run's %d steps all lie within --warmup-steps, so it never reaches --lr.", steps)
@@ -109,8 +143,6 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
         "eval_every": settings.eval_every or max(10, math.ceil(steps / 5)),
         "device": str(device),
         "dtype": pick_dtype(settings.dtype, device),
-        "token_budget": settings.token_budget or (640 if on_cpu else 4096),
-        "cache_gb": settings.cache_gb or (1.0 if on_cpu else 4.0),
     }
 
 

@@ -3,20 +3,28 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
+
+from burnish import launcher
+from burnish.config.recipe import read_toml
 from burnish.config.settings import Settings
 from burnish.display.live import Display
 from burnish.display.preview import Preview
 from burnish.display.summary import Summary
-from burnish.errors import InputError
-from burnish.model.device import keep_freed_memory
+from burnish.errors import BurnishError, InputError
+from burnish.model.device import keep_freed_memory, total_memory
 from burnish.rewards.noise import seeded
 from burnish.runlog.lock import locked
-from burnish.runlog.run import Run, require_unused
-from burnish.training.changes import review_changes
+from burnish.runlog.run import Run, config_path, require_unused
+from burnish.training.changes import require_same_job, review_changes
 from burnish.training.checkpoints import Checkpoint, last_whole, set_aside
+from burnish.training.distributed import processes
 from burnish.training.dry_run import dry_run
+from burnish.training.fitting import describe, shortfall
 from burnish.training.job import Job, prepare
 from burnish.training.loop import Trainer
 from burnish.training.method import Method
@@ -29,30 +37,56 @@ MethodClass = type[Method[Any]]
 
 
 def preview(settings: Settings, method: MethodClass) -> Preview:
-    job = prepare(settings, method)
-    with _loaded(job):
-        return dry_run(job)
+    with processes.joined():
+        job = _prepared(settings, method)
+        memory = describe(job.footprint, _total_memory(job))
+        if problem := _shortfall(job):
+            log.info("%s", memory)
+            raise BurnishError(problem)
+        with _loaded(job):
+            return dry_run(job, memory)
 
 
 def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
-    job, run = prepare(settings, method), Run(settings.out)
-    with locked(run):
-        require_unused(run)  # Another run may have come and gone since the first look.
-        with _loaded(job) as models:
-            return reported(run, Trainer(job, models, display).train)
+    run = Run(settings.out)
+    with processes.joined():
+        if launcher.restarts() and processes.first(config_path(run).exists):
+            # The budgets may have been halved since the command first ran.
+            recorded = processes.first(lambda: read_toml(config_path(run)))
+            budgets = {name: recorded.get(name) for name in ("token_budget", "cache_gb")}
+            return _go_on(settings.model_copy(update=budgets), method, display, is_restart=True)
+        job = _prepared(settings, method)
+        with processes.entered_by_first(locked(run)):
+            # Another run may have come and gone since the first look.
+            processes.first(lambda: require_unused(run))
+            with _loaded(job) as models:
+                return _train(job, models, display)
 
 
 def go_on(settings: Settings, method: MethodClass, display: Display, allow_changed_data: bool) -> Summary:
+    with processes.joined():
+        return _go_on(settings, method, display, allow_changed_data)
+
+
+def _go_on(
+    settings: Settings,
+    method: MethodClass,
+    display: Display,
+    allow_changed_data: bool = False,
+    is_restart: bool = False,
+) -> Summary:
     run = Run(settings.out)
-    with locked(run):
-        job = prepare(settings, method)
-        start, damaged = last_whole(run)
+    with processes.entered_by_first(locked(run)):
+        job = _prepared(settings, method)
+        if is_restart:
+            processes.first(lambda: require_same_job(job, run))
+        start, damaged = processes.first(lambda: last_whole(run))
         if start:
-            review_changes(job, start, allow_changed_data)
+            processes.gather(lambda: review_changes(job, start, allow_changed_data))
             done = start.state.global_step
             more = " That is the planned end; --steps N goes further." * (done == job.steps)
             log.info("Going on from step %d.%s", done, more)
-        elif run.final.exists() and not damaged:
+        elif processes.first(run.final.exists) and not damaged:
             raise InputError(
                 f"{run.folder} is finished and has no checkpoint left to go on from. "
                 f"Start a new run with --model {run.final}."
@@ -61,21 +95,55 @@ def go_on(settings: Settings, method: MethodClass, display: Display, allow_chang
             log.warning("The run has no whole checkpoint, so it starts again from step 0.")
         with _loaded(job, start) as models:
             for folder in damaged:
-                set_aside(folder)
-            return reported(run, Trainer(job, models, display, start).train)
+                processes.first(partial(set_aside, folder))
+            return _train(job, models, display, start)
+
+
+def _train(job: Job, models: Models, display: Display, start: Checkpoint | None = None) -> Summary:
+    return reported(Run(job.settings.out), Trainer(job, models, display, start).train)
+
+
+def _prepared(settings: Settings, method: MethodClass) -> Job:
+    """Every process reads the data itself, and they must all have read the same."""
+    jobs: list[Job] = []
+
+    def read() -> tuple[dict[str, str], int, float]:
+        jobs.append(prepare(settings, method))
+        return jobs[0].fingerprints, jobs[0].footprint.token_budget, jobs[0].footprint.cache_gb
+
+    fingerprints, token_budgets, caches = zip(*processes.gather(read), strict=True)
+    if other := next((rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]), None):
+        raise InputError(f"Process {other} has other data than process 0. Give every machine the same files.")
+    jobs[0].method.set_budgets(min(token_budgets), min(caches))
+    return replace(jobs[0], settings=jobs[0].method.settings)
+
+
+def _total_memory(job: Job) -> float:
+    return total_memory(torch.device(job.settings.device))
+
+
+def _shortfall(job: Job) -> str | None:
+    found = processes.gather(lambda: shortfall(job.footprint, _total_memory(job), launcher.count()))
+    return next(filter(None, found), None)
 
 
 @contextlib.contextmanager
 def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
-    settings = job.settings
+    settings, count = job.settings, launcher.count()
+    spread = f", {'sharded over' if settings.shard else 'in'} {count} processes" * (count > 1)
     log.info(
-        "%s on %s: %d steps of %d rows from %d, on %s in %s.",
+        "%s on %s: %d steps of %d rows from %d, on %s in %s%s.",
         *(settings.method or type(job.method).__name__, settings.model, job.steps, settings.batch_size),
-        *(len(job.train), settings.device, settings.dtype),
+        *(len(job.train), settings.device, settings.dtype, spread),
     )
+    if count > settings.batch_size:
+        log.warning("A step has %d rows for %d processes, so some idle.", settings.batch_size, count)
+    if problem := _shortfall(job):
+        log.warning("%s", problem)
     keep_freed_memory()
     models = Models(settings, start.folder if start else None)
     with contextlib.closing(job.method):
         with seeded(settings.seed):
-            job.method.load(models)
+            processes.gather(lambda: job.method.load(models))
+        models.shard()
         yield models

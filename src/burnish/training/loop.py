@@ -4,11 +4,11 @@ import copy
 import logging
 import math
 import time
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from burnish import launcher
 from burnish.data import Order, prompt_text
 from burnish.display.live import Display
 from burnish.display.summary import Summary
@@ -16,19 +16,21 @@ from burnish.doctor.live import Watch
 from burnish.doctor.terminal import as_sentences
 from burnish.errors import BurnishError, Diverged
 from burnish.groups import Group
-from burnish.model.kernel import backward
 from burnish.rewards.noise import seeded
-from burnish.runlog.files import appearing
 from burnish.runlog.metrics import Metrics
 from burnish.runlog.run import Run, checkpoint_path
-from burnish.training.checkpoints import Checkpoint, prune
+from burnish.training.checkpoints import Checkpoint
+from burnish.training.distributed import processes
 from burnish.training.evaluation import evaluate, note_if_best
+from burnish.training.gradient import accumulate, accumulate_sharded
 from burnish.training.interruptions import Abandoned, Interruptions
 from burnish.training.job import Job, split_name
-from burnish.training.models import RESUME, Models
+from burnish.training.models import Models
 from burnish.training.optimizer import Optimizer, lr_factor
 from burnish.training.progress import Progress
 from burnish.training.record import Record
+from burnish.training.saver import Saver
+from burnish.training.sharing import Sharing
 from burnish.training.verdict import summarise
 
 log = logging.getLogger("burnish")
@@ -44,38 +46,41 @@ class Trainer:
         self.run = Run(job.settings.out)
         self.optimizer = Optimizer(models.parameters(), job.settings)
         self.progress = start.progress if start else Progress()
-        self.progress.fingerprints = job.fingerprints
+        self.progress.fingerprints, self.progress.processes = job.fingerprints, launcher.count()
         if start:
             self.method.state, self.method.metrics = start.state, Metrics(start.progress.unlogged_metrics)
             self.method.memory.update(start.tensors("method"))
             self.optimizer.load(start.tensors("optimizer"))
         self.state = self.method.state
         self.record = Record(job, self.state)
+        self.saver = Saver(job, models, self.optimizer, self.record)
         self.order = Order(len(job.train), job.settings.seed, self.progress.rows_drawn)
         self._interruptions = Interruptions(display.stopping)
         self._whole_memory: dict[str, Tensor] | None = None
         """The method's memory as it was between steps. None while there is no such state to go back to."""
         self._non_finite_streak = 0
-        self._saved_step = self.state.global_step
-        self._proven_step = 0
-        """The latest checkpoint whose weights have gone on to give a finite gradient."""
-        self._saved_at = self._counted_until = time.monotonic()
+        self._counted_until = time.monotonic()
 
     def train(self) -> Summary:
         self._plan()
         self.record.begin(self.progress.samples_bytes)
+        self.method.sharing = Sharing(self._interruptions.alone, self._adopt_budgets)
         with self._interruptions:
             try:
                 self._loop()
             except BurnishError as error:
+                if not processes.is_common(error):
+                    raise
                 self._rescue(error)
-                raise type(error)(f"{error} {self._way_on()}") from error.__cause__
+                raise type(error)(f"{error} {self.saver.way_on()}") from error.__cause__
             except BaseException as error:
                 try:
                     self._rescue(error)
                 finally:
-                    log.info("%s", self._way_on())
+                    log.info("%s", self.saver.way_on())
                 raise
+            finally:
+                self.method.sharing = Sharing()  # A cycle would keep the weights in memory.
         return summarise(self.job, self.run, self.progress)
 
     def _loop(self) -> None:
@@ -88,8 +93,7 @@ class Trainer:
             step, last = state.global_step, state.global_step == state.max_steps
             if self.method.metrics.tallies and (last or step % settings.log_every == 0):
                 self._log()
-            overdue = time.monotonic() - self._saved_at > settings.save_minutes * 60
-            due = step > self._saved_step and (last or overdue or step % settings.save_every == 0)
+            due = self.saver.is_due()
             if progress.evaluated_step != step and (last or step % settings.eval_every == 0):
                 due |= self._evaluate() or last
             if due:
@@ -103,9 +107,7 @@ class Trainer:
                 self._step()
             self._prune()
         self._prune()
-        with self.record.writing(), appearing(self.run.final) as folder:
-            self._save_model(folder)
-        self.record.write_state()
+        self.saver.final()
 
     def _halt(self) -> None:
         self._mark_whole()
@@ -113,8 +115,8 @@ class Trainer:
             f"{self._non_finite_streak} updates in a row had a loss or gradient that was not finite. None "
             "reached the weights. Look at the rewards and data of those steps, or lower lr in config.toml."
         )
-        if self._proven_step:
-            message += f" Delete the checkpoints after step {self._proven_step} to go back to sound weights."
+        if proven := self.saver.proven_step:
+            message += f" Delete the checkpoints after step {proven} to go back to sound weights."
         raise BurnishError(message)
 
     def _consult(self, watch: Watch, last: bool) -> None:
@@ -132,10 +134,13 @@ class Trainer:
 
     def _prune(self) -> None:
         """A checkpoint pushes out older ones only once the next step has shown that it can be trained on."""
-        if self._proven_step < self._saved_step and not self._non_finite_streak:
-            self._proven_step = self._saved_step
-            with self.record.writing():
-                prune(self.run, self.settings.keep, self.state.best_global_step)
+        if not self._non_finite_streak:
+            self.saver.prune()
+
+    def _adopt_budgets(self) -> None:
+        settings = self.method.settings
+        self.models.set_token_budget(settings.token_budget)
+        self.record.amend(token_budget=settings.token_budget, cache_gb=settings.cache_gb)
 
     def _plan(self) -> None:
         settings, state = self.settings, self.state
@@ -188,19 +193,15 @@ class Trainer:
         if not count:
             method.metrics.sum("empty_updates", 1)
             return 0.0
-        loss = 0.0
-        with method.timer.phase("forward_backward"):
-            for batch in method.batches([group for group in groups if group.has_gradient]):
-                part = method.loss(batch).sum() / count
-                backward(part)
-                loss += part.item()
-        self._commit()
-        with method.timer.phase("optimizer"):
-            norm = self.optimizer.gradient_norm()
-            finite = math.isfinite(loss) and math.isfinite(norm)
-            if finite:
-                self.optimizer.step(self._lr_factor(self.state.global_step), norm)
-            self.optimizer.clear_gradients()
+        with self.models.apart():
+            loss = self._find_gradient([group for group in groups if group.has_gradient], count)
+            self._commit()
+            with method.timer.phase("optimizer"):
+                norm = self.optimizer.gradient_norm()
+                finite = math.isfinite(loss) and math.isfinite(norm)
+                if finite:
+                    self.optimizer.step(self._lr_factor(self.state.global_step), norm)
+                self.optimizer.clear_gradients()
         method.metrics.mean("loss", loss)
         method.metrics.mean("grad_norm", norm)
         self._non_finite_streak = 0 if finite else self._non_finite_streak + 1
@@ -209,6 +210,19 @@ class Trainer:
             step = self.state.global_step + 1
             log.warning("Step %d: the loss or gradient is not finite, so the update is skipped.", step)
         return norm if finite else 0.0
+
+    def _find_gradient(self, groups: list[Group], count: float) -> float:
+        """Returns the loss."""
+        method, shards = self.method, self.models.shards
+        with method.timer.phase("forward_backward"):
+            if shards:
+                loss = accumulate_sharded(method, groups, count, shards.root, self.record.amend_alone)
+            else:
+                loss = accumulate(method, groups, count, self.optimizer.clear_gradients)
+        if launcher.count() > 1:
+            with method.timer.phase("gradient_sync"):
+                self.optimizer.sum_gradients()
+        return loss
 
     def _lr_factor(self, steps_done: int) -> float:
         return lr_factor(self.settings.lr_schedule, steps_done, self.settings.warmup_steps, self.job.steps)
@@ -260,34 +274,18 @@ class Trainer:
     def _save_last_whole_state(self) -> None:
         memory = self._whole_memory or {}
         self._commit()
-        if not self.optimizer.is_finite():
-            raise Diverged("The weights are not finite, so they are not saved. Lower lr in config.toml.")
         self.display.busy("saving")
-        with self.record.writing(), appearing(checkpoint_path(self.run, self.state.global_step)) as folder:
-            self.progress.samples_bytes = self.record.sync_samples()
-            self._save_model(folder)
-            (folder / RESUME).mkdir()
-            self.models.save_others(folder)
-            checkpoint = Checkpoint(folder, self.state, self.progress)
-            checkpoint.write(self.record.config, optimizer=self.optimizer.state(), method=memory)
-        self._saved_step, self._saved_at = self.state.global_step, time.monotonic()
-        self.record.write_state()
-
-    def _save_model(self, folder: Path) -> None:
-        self.models.save(folder)
-        self.method.renderer.tokenizer.save_pretrained(folder)
+        self.saver.checkpoint(self.progress, memory)
 
     def _rescue(self, cause: BaseException) -> None:
         """Save what can be saved of a run that has to stop, pruning nothing."""
         self._interruptions.hold()
-        unsaved = self._whole_memory is not None and self.state.global_step > self._saved_step
+        if not processes.is_common(cause):
+            return
+        unsaved = self._whole_memory is not None and self.saver.is_behind
         try:
             if unsaved and not isinstance(cause, Diverged | Abandoned):
                 self._save_last_whole_state()
             self.record.write_state()
         except BurnishError as error:
             log.warning("%s", error)
-
-    def _way_on(self) -> str:
-        saved = f"Step {self._saved_step} is saved." if self._saved_step else "No step is saved."
-        return f"{saved} To go on: {self.record.how_to_resume}"

@@ -19,9 +19,11 @@ from burnish.runlog.estimate import RowScore
 from burnish.runlog.metrics import Metrics
 from burnish.runlog.state import TrainerState
 from burnish.training.models import Models
+from burnish.training.sharing import Sharing
 from burnish.training.timer import Timer
 
 S = TypeVar("S", bound=Settings)
+T = TypeVar("T")
 
 
 class UnusableRow(Exception):
@@ -64,6 +66,13 @@ class Method(ABC, Generic[S]):
         """Columns beyond the shape's, and who needs each."""
         self.goals: dict[str, bool] = {"loss": False}
         """Held-out metrics that `--best` may name, and whether higher is better. The first decides."""
+        self.companions: dict[str, list[str]] = {"trained": [], "frozen": [], "rewards": []}
+        """The other models that `load` will load, for the estimate of memory."""
+        self.sharing = Sharing()
+
+    @property
+    def uses_reference(self) -> bool:
+        return False
 
     @classmethod
     def load_config(cls, name: str, trust_remote_code: bool) -> Any:
@@ -131,12 +140,37 @@ class Method(ABC, Generic[S]):
 
     def annotate(self, groups: list[Group], fill: Callable[[Batch], None], phase: str) -> None:
         """Have `fill` store columns on every micro-batch of the groups. Its time goes to `timer/PHASE`."""
-        with self.timer.phase(phase):
-            for batch in self.batches(groups):
+
+        def work(share: list[Group]) -> None:
+            for batch in self.batches(share):
                 fill(batch)
 
-    def check_companion(self, name: str, role: str) -> Any:
+        with self.timer.phase(phase):
+            self.share_out(groups, work)
+
+    def share_out(
+        self,
+        groups: list[Group],
+        work: Callable[[list[Group]], T],
+        *,
+        tokens_to_come: int = 0,
+        in_step: bool = False,
+    ) -> list[tuple[list[Group], T]]:
+        """Each process's share of the groups, with what `work` made of it there.
+
+        The columns that `work` stores and the metrics that it records reach every process. Shares are even
+        in tokens, counting `tokens_to_come` for each group. Work that is `in_step` holds collectives, so
+        it is neither interrupted nor tried again.
+        """
+        return self.sharing.run(self, groups, work, tokens_to_come, in_step)
+
+    def set_budgets(self, token_budget: int, cache_gb: float) -> None:
+        self.settings = self.settings.model_copy(update={"token_budget": token_budget, "cache_gb": cache_gb})
+        vars(self).pop("engine", None)
+
+    def check_companion(self, name: str, role: str, kind: str = "frozen") -> Any:
         """Make sure that another model can read the policy's token ids. Returns its config."""
+        self.companions[kind].append(name)
         trusted = self.settings.trust_remote_code
         config = hub.load_causal_config(name, trust_remote_code=trusted)
         hub.require_same_tokens(

@@ -1,20 +1,28 @@
 """Loads the models that a method asks for, and saves those that it trains."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_model
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from burnish import launcher
 from burnish.config.settings import Settings
 from burnish.model import adapters, hub
-from burnish.model.device import return_freed_memory
+from burnish.model.backbone import Backbone
+from burnish.model.device import narrow_frozen_layers, return_freed_memory
 from burnish.model.kernel import compact
 from burnish.model.language_model import LanguageModel
 from burnish.model.scorer import Scorer
+from burnish.training.distributed import processes
+from burnish.training.weights import save_module
+
+if TYPE_CHECKING:
+    from burnish.training.distributed.sharded import Shards
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -42,6 +50,11 @@ class Models:
         self._token_budget = settings.token_budget or torch.inf
         self._options = {"dtype": torch.float32, "trust_remote_code": settings.trust_remote_code}
         self._parts: dict[str, Part] = {}
+        self._backbones: list[Backbone] = []
+        self._large: list[nn.Module] = []
+        """What is worth sharding. Heads and a method's own modules stay whole, and in float32."""
+        self._is_sharded = settings.shard and launcher.count() > 1
+        self.shards: Shards | None = None
 
     def policy(self) -> LanguageModel:
         name, saved = self._settings.model, self._saved(MAIN)
@@ -50,22 +63,20 @@ class Models:
         module = self._train(AutoModelForCausalLM, base, MAIN, saved or (name if adapter else None))
         _make_generation_config_savable(module.generation_config)
         self._policy = LanguageModel(module, self._compute_dtype, self._token_budget)
+        self._place(MAIN, self._policy.backbone, module)
         return self._policy
 
     def reference(self) -> LanguageModel:
         """The policy as it was before the first step. Under LoRA it shares the policy's weights."""
         name = self._settings.model
         if not self._settings.lora_rank:
-            return self.frozen(name)
+            # Its weights are rounded just as the policy's are, so that the two agree exactly at the start.
+            return self._frozen(name, self._compute_dtype if self._is_sharded else torch.float32)
         start = name if hub.load_adapter_config(name) else None
         return self._policy.within(adapters.starting_point(self._parts[MAIN].module, start))
 
     def frozen(self, name: str) -> LanguageModel:
-        module = adapters.load_merged(AutoModelForCausalLM, name, **self._options)
-        model = LanguageModel(module.requires_grad_(False).to(self.device), self._compute_dtype)
-        compact(module)
-        return_freed_memory()
-        return model
+        return self._frozen(name, self._compute_dtype)
 
     def scorer(self, name: str, part: str = MAIN, lr: float | None = None) -> Scorer:
         """A trained model with one output. A model that has no such head gets a new one."""
@@ -73,42 +84,89 @@ class Models:
         if saved and part == MAIN and self._settings.lora_rank:
             saved = str(Path(saved) / ADAPTER)
         module = self._train(AutoModelForSequenceClassification, name, part, saved, lr, **_SCORER)
-        return Scorer(module, self._compute_dtype, self._token_budget)
+        scorer = Scorer(module, self._compute_dtype, self._token_budget)
+        self._place(part, scorer.backbone, module.base_model)
+        return scorer
 
     def module(self, part: str, module: M, lr: float | None = None) -> M:
         """Train a module of the method's own beside the model."""
         if saved := self._saved(part):
             load_model(module, f"{saved}.safetensors")
-        self._add(part, module, lr)
+        self._add(part, module.to(self.device), lr)
         return module
 
     def parameters(self) -> dict[str, tuple[nn.Parameter, float]]:
         """Each trained parameter, with its peak learning rate."""
-        return {
-            f"{part}/{name}".lstrip("/"): (parameter, each.lr)
-            for part, each in self._parts.items()
-            for name, parameter in each.module.named_parameters()
-            if parameter.requires_grad
-        }
+        with self.apart():
+            return {
+                f"{part}/{name}".lstrip("/"): (parameter, each.lr)
+                for part, each in self._parts.items()
+                for name, parameter in each.module.named_parameters()
+                if parameter.requires_grad
+            }
+
+    def shard(self) -> None:
+        """Once all are loaded, and if the settings ask for it."""
+        if self._is_sharded:
+            from burnish.training.distributed.sharded import Shards
+
+            self.shards = Shards(self._large, self.device, self._compute_dtype)
+            return_freed_memory()
+            self.shards.gather()
+
+    def apart(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile the modules hold the weights that train, and not a gathered copy."""
+        return self.shards.apart() if self.shards else contextlib.nullcontext()
+
+    def set_token_budget(self, budget: int) -> None:
+        for backbone in self._backbones:
+            backbone.token_budget = budget
 
     def save(self, folder: Path) -> None:
         """The model that the user wants."""
         module = self._parts[MAIN].module
-        if not self._settings.lora_rank or module.can_generate():
-            _save(module, folder)
-            return
         # transformers cannot tell a classifier's outputs from an adapter, so it gets the merged model too.
-        _save(module, folder / ADAPTER)
-        with torch.random.fork_rng([]):
-            options = self._options | _SCORER
-            whole = adapters.load_merged(AutoModelForSequenceClassification, str(folder / ADAPTER), **options)
-        whole.config.get_text_config().pad_token_id = module.config.get_text_config().pad_token_id
-        _save(whole, folder)
+        is_merged = self._settings.lora_rank and not module.can_generate()
+        with self.apart():
+            save_module(module, folder / ADAPTER if is_merged else folder)
+        if is_merged:
+            processes.first(lambda: self._save_merged(module, folder))
 
     def save_others(self, checkpoint: Path) -> None:
         for part, each in self._parts.items():
             if part != MAIN:
-                _save(each.module, checkpoint / RESUME / part)
+                with self.apart():
+                    save_module(each.module, checkpoint / RESUME / part)
+
+    def _save_merged(self, module: Any, folder: Path) -> None:
+        with torch.random.fork_rng([]):
+            options = self._options | _SCORER
+            whole = adapters.load_merged(AutoModelForSequenceClassification, str(folder / ADAPTER), **options)
+        whole.config.get_text_config().pad_token_id = module.config.get_text_config().pad_token_id
+        with hub.quiet():
+            whole.save_pretrained(folder)
+
+    def _frozen(self, name: str, dtype: torch.dtype) -> LanguageModel:
+        module = adapters.load_merged(AutoModelForCausalLM, name, **self._options | {"dtype": dtype})
+        model = LanguageModel(module.requires_grad_(False), self._compute_dtype)
+        narrow_frozen_layers(module, self._compute_dtype)
+        module.to(self.device)
+        model.backbone.device = self.device
+        compact(module)
+        return_freed_memory()
+        return model
+
+    def _place(self, part: str, backbone: Backbone, large: nn.Module) -> None:
+        """Models load in main memory, and reach the device only narrowed or, layer by layer, sharded."""
+        self._backbones.append(backbone)
+        self._large.append(large)
+        backbone.device, module = self.device, self._parts[part].module
+        if self._is_sharded:
+            for parameter in set(module.parameters()) - set(large.parameters()):
+                parameter.data = parameter.data.to(self.device)
+        else:
+            narrow_frozen_layers(large, self._compute_dtype)
+            module.to(self.device)
 
     def _saved(self, part: str) -> str | None:
         if self._checkpoint is None:
@@ -144,20 +202,10 @@ class Models:
 
     def _add(self, part: str, module: nn.Module, lr: float | None) -> None:
         assert self._settings.lr is not None
-        self._parts[part] = Part(module.to(self.device), self._settings.lr if lr is None else lr)
+        self._parts[part] = Part(module, self._settings.lr if lr is None else lr)
 
 
 _SCORER = {"new_head": True, "num_labels": 1}
-
-
-def _save(module: Any, path: Path) -> None:
-    with hub.quiet():
-        if isinstance(module, PreTrainedModel):
-            module.save_pretrained(path)
-        elif hasattr(module, "peft_config"):
-            adapters.save_adapter(module, path)
-        else:
-            save_model(module, f"{path}.safetensors")
 
 
 def _make_generation_config_savable(config: Any) -> None:

@@ -5,9 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
+from burnish import launcher
 from burnish.config.settings import Settings
+from burnish.training.distributed import processes
+from burnish.training.distributed.slices import as_part_of, is_sharded, local, own_slice
 
 
 def lr_factor(schedule: str, steps_done: int, warmup_steps: int, steps: int) -> float:
@@ -23,11 +26,15 @@ def lr_factor(schedule: str, steps_done: int, warmup_steps: int, steps: int) -> 
 class Optimizer:
     def __init__(self, parameters: dict[str, tuple[nn.Parameter, float]], settings: Settings) -> None:
         """Each parameter comes with its peak learning rate."""
-        self._parameters = {name: parameter for name, (parameter, _) in parameters.items()}
+        self._whole = {name: parameter for name, (parameter, _) in parameters.items()}
+        self._parameters = {name: local(parameter) for name, parameter in self._whole.items()}
+        """What this process updates: its slice of a sharded parameter, and all of any other."""
+        self._sharded = {name for name, parameter in self._whole.items() if is_sharded(parameter)}
         self._max_norm = settings.max_grad_norm or math.inf
-        alike = defaultdict[tuple[float, float], list[nn.Parameter]](list)
-        for parameter, peak_lr in parameters.values():
-            alike[peak_lr, settings.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+        alike = defaultdict[tuple[float, float], list[Tensor]](list)
+        for name, (parameter, peak_lr) in parameters.items():
+            decay = settings.weight_decay if parameter.ndim > 1 else 0.0
+            alike[peak_lr, decay].append(self._parameters[name])
         self._adamw = torch.optim.AdamW(
             [{"params": each, "peak_lr": lr, "weight_decay": decay} for (lr, decay), each in alike.items()],
             betas=(settings.adam_beta1, settings.adam_beta2),
@@ -38,9 +45,26 @@ class Optimizer:
             moments = {key: torch.zeros_like(each) for key in ("exp_avg", "exp_avg_sq")}
             self._adamw.state[each] = {"step": each.new_zeros((), dtype=torch.float32), **moments}
 
+    def sum_gradients(self) -> None:
+        """Over the processes, one with nothing to add included."""
+        pending = []
+        for name, parameter in self._parameters.items():
+            if name in self._sharded:
+                mean = self._whole[name].grad
+                parameter.grad = None if mean is None else local(mean).mul_(launcher.count())
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            group = processes.tensor_group(parameter.device)
+            pending.append(distributed.all_reduce(parameter.grad, group=group, async_op=True))
+        for each in pending:
+            each.wait()
+
     def gradient_norm(self) -> float:
-        gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
-        return float(nn.utils.get_total_norm(gradients))
+        """Each process measures its slices, and the first also what they all hold."""
+        names = [name for name in self._parameters if name in self._sharded or processes.is_first()]
+        gradients = [grad for name in names if (grad := self._parameters[name].grad) is not None]
+        return math.hypot(*processes.gather(lambda: float(nn.utils.get_total_norm(gradients))))
 
     def step(self, share_of_peak_lr: float, gradient_norm: float) -> None:
         parameters = self._parameters.values()
@@ -58,15 +82,17 @@ class Optimizer:
 
     def is_finite(self) -> bool:
         """Of the weights and of Adam's moments. An update can overflow although its gradient did not."""
-        tensors = [*self._parameters.values(), *self.state().values()]
-        return all(math.isfinite(end) for each in tensors if each.numel() for end in each.detach().aminmax())
+        tensors = [*self._parameters.values(), *map(local, self.state().values())]
+        ends = (end for each in tensors if each.numel() for end in each.detach().aminmax())
+        return all(processes.gather(lambda: all(map(math.isfinite, ends))))
 
     def clear_gradients(self) -> None:
-        self._adamw.zero_grad()
+        for parameter in (*self._parameters.values(), *self._whole.values()):
+            parameter.grad = None
 
     def state(self) -> dict[str, Tensor]:
         return {
-            f"{name}/{key}": value
+            f"{name}/{key}": value if key == "step" else as_part_of(self._whole[name], value)
             for name, parameter in self._parameters.items()
             for key, value in self._adamw.state[parameter].items()
         }
@@ -74,5 +100,5 @@ class Optimizer:
     def load(self, state: Iterable[tuple[str, Tensor]]) -> None:
         for path, value in state:
             name, _, key = path.rpartition("/")
-            parameter = self._parameters[name]
-            self._adamw.state[parameter][key].copy_(value)
+            part = own_slice(value) if name in self._sharded and key != "step" else value
+            self._adamw.state[self._parameters[name]][key].copy_(part)

@@ -19,6 +19,7 @@ class Result:
 class Progress:
     rows_drawn: int = 0
     seconds: float = 0.0
+    processes: int = 1
     steps_with_gradient: int = 0
     evaluated_step: int | None = None
     before: dict[str, Result] = field(default_factory=dict)

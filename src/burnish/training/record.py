@@ -1,21 +1,23 @@
-"""Writes a run's folder as the run goes on."""
+"""Writes a run's folder as the run goes on. Every process calls these, and the first writes."""
 
 import contextlib
 import os
+import re
 import shlex
 import sys
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from burnish import launcher
 from burnish.config.recipe import to_toml
 from burnish.config.recorded import is_unnamed
 from burnish.config.references import reference_to
 from burnish.data import absolute_source
 from burnish.errors import BurnishError
 from burnish.model.hub import absolute
-from burnish.runlog.files import appearing, sync
+from burnish.runlog.files import appearing, sync, write_atomically
 from burnish.runlog.run import (
     DATA,
     STATE,
@@ -26,7 +28,10 @@ from burnish.runlog.run import (
     samples_path,
 )
 from burnish.runlog.state import TrainerState
+from burnish.training.distributed import processes
 from burnish.training.job import Job
+
+T = TypeVar("T")
 
 PATHS = ("model", "teacher", "critic", "out", "chat_template")
 
@@ -46,7 +51,7 @@ class Record:
         again += [f"method={config['method'][1:-1]}"] * is_unnamed(config["method"])
         if again:
             return f"burnish.resume({folder!r}, {', '.join(again)})"
-        return f"burnish resume {shlex.quote(folder)}"
+        return f"{launcher.command()} resume {shlex.quote(folder)}"
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -59,9 +64,20 @@ class Record:
             fix = "Check its permissions" if isinstance(error, PermissionError) else "Make room there"
             raise BurnishError(f"Cannot write to {self.run.folder}: {cause}. {fix}.") from error
 
+    def write(self, action: Callable[[], T]) -> T:
+        with self.writing():
+            return processes.first(action)
+
+    @contextlib.contextmanager
+    def new_folder(self, path: Path) -> Iterator[Path]:
+        """A place to fill, which takes the name `path` once it is whole."""
+        with self.writing(), processes.entered_by_first(appearing(path)) as draft:
+            yield draft
+
     def begin(self, samples_bytes: int) -> None:
         """Write the settings, and put the logs as they were at the state's step."""
-        with self.writing():
+
+        def rewind() -> None:
             with appearing(config_path(self.run)) as draft:
                 draft.write_text(self.config, encoding="utf-8", errors="backslashreplace", newline="\n")
                 self._copy_rows_in_memory()
@@ -69,30 +85,49 @@ class Record:
                 append_lines(draft, self._state.log_history)
             samples_path(self.run).touch()
             os.truncate(samples_path(self.run), min(samples_bytes, samples_path(self.run).stat().st_size))
+
+        self.write(rewind)
         self.write_state()
+
+    def amend(self, **numbers: float) -> None:
+        """Change settings in mid-run, leaving whatever else has been edited in config.toml."""
+        self.config = _amended(self.config, numbers)
+        processes.first(lambda: self.amend_alone(**numbers))
+
+    def amend_alone(self, **numbers: float) -> None:
+        """For any one process. If several write at once, they write the same."""
+        path = config_path(self.run)
+        with contextlib.suppress(OSError):
+            write_atomically(path, _amended(path.read_text("utf-8", "replace"), numbers))
 
     def log(self, figures: dict[str, float]) -> None:
         row = {"step": self._state.global_step, "epoch": self._state.epoch}
+        # All keep the first process's timings, so that all come to the same verdict on the log.
         # The log stays in memory, where a copy of each key in each row would outweigh the figures.
-        row |= {sys.intern(key): value for key, value in figures.items()}
+        row |= {sys.intern(key): value for key, value in processes.first(lambda: figures).items()}
         self._state.log_history.append(row)
-        with self.writing():
-            append_lines(metrics_path(self.run), [row])
+        self.write(lambda: append_lines(metrics_path(self.run), [row]))
 
     def keep_samples(self, split: str, samples: Iterable[dict[str, Any]]) -> None:
         rows = ({"step": self._state.global_step, "split": split, **sample} for sample in samples)
-        with self.writing():
-            append_lines(samples_path(self.run), rows)
+        self.write(lambda: append_lines(samples_path(self.run), rows))
 
     def sync_samples(self) -> int:
         """Returns their length in bytes."""
-        samples_path(self.run).touch()
-        sync(samples_path(self.run))
-        return samples_path(self.run).stat().st_size
+
+        def flush() -> int:
+            samples_path(self.run).touch()
+            sync(samples_path(self.run))
+            return samples_path(self.run).stat().st_size
+
+        return self.write(flush)
 
     def write_state(self) -> None:
-        with self.writing(), appearing(self.run.folder / STATE) as draft:
-            self._state.write(draft)
+        def replace() -> None:
+            with appearing(self.run.folder / STATE) as draft:
+                self._state.write(draft)
+
+        self.write(replace)
 
     def _copy_rows_in_memory(self) -> None:
         if copies := _copies(self._job):
@@ -112,6 +147,12 @@ def config_text(job: Job) -> str:
     changes |= job.method.recorded_settings()
     method = settings.method or reference_to(own) or f"<{own.__name__}>"
     return to_toml(method, settings.model_copy(update=changes))
+
+
+def _amended(config: str, numbers: dict[str, float]) -> str:
+    for name, number in numbers.items():
+        config = re.sub(rf"(?m)^{name} = .*$", f"{name} = {number}", config, count=1)
+    return config
 
 
 def _given(job: Job) -> dict[str | None, Any]:

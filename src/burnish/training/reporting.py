@@ -8,6 +8,7 @@ from pathlib import Path
 from burnish.display.summary import Summary
 from burnish.errors import BurnishError
 from burnish.runlog.run import Run, metrics_path
+from burnish.training.distributed import processes
 
 log = logging.getLogger("burnish")
 
@@ -27,6 +28,8 @@ def reported(run: Run, train: Callable[[], Summary]) -> Summary:
 
 
 def leave_report(run: Run) -> Path | None:
+    if not processes.is_first():
+        return None
     try:
         if not (metrics_path(run).is_file() and metrics_path(run).stat().st_size):
             return None

@@ -16,6 +16,7 @@ COUNTED_TROUBLES = {
     "reward_failures": "Samples left out because a reward failed: {}.",
     "skipped_rows": "Rows skipped because they could not be used: {}.",
     "skipped_updates": "Updates skipped because the loss or gradient was not finite: {}.",
+    "memory_retries": "Times that memory ran out and the budgets were halved: {}.",
 }
 
 

@@ -1,0 +1,155 @@
+"""Shares the costly parts of a step among the processes, and retries them when memory runs out.
+
+Every process holds all of a step's groups. What a method computes from them, such as a baseline, a
+normaliser or a metric, is therefore global, and the method knows nothing of processes.
+"""
+
+import contextlib
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import torch
+
+from burnish import launcher
+from burnish.errors import BurnishError
+from burnish.groups import Group, completions_of
+from burnish.runlog.metrics import Metrics
+from burnish.training.distributed import processes
+
+if TYPE_CHECKING:
+    from burnish.training.method import Method
+
+log = logging.getLogger("burnish")
+
+T = TypeVar("T")
+
+SMALLEST_BUDGET = 32
+
+
+def shares_of(groups: list[Group], count: int, tokens_to_come: int = 0) -> list[list[Group]]:
+    """Whole groups, the largest first, each to whoever has the fewest tokens. Each share keeps the order."""
+    loads, owners = [0] * count, {}
+    for group in sorted(groups, key=tokens_in, reverse=True):
+        owners[group] = owner = loads.index(min(loads))
+        loads[owner] += tokens_in(group) + tokens_to_come
+    return [[group for group in groups if owners[group] == owner] for owner in range(count)]
+
+
+def tokens_in(group: Group) -> int:
+    return len(group.prompt) + sum(len(each.ids) for each in group.completions)
+
+
+@dataclass
+class Done(Generic[T]):
+    """What one process made of its share."""
+
+    result: T
+    columns: list[dict[str, Any]]
+    """Those that it stored on each completion."""
+    metrics: Metrics
+
+
+@dataclass
+class Sharing:
+    interruptible: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    on_smaller_budgets: Callable[[], None] = lambda: None
+    _is_under_way: bool = False
+
+    def run(
+        self,
+        method: "Method[Any]",
+        groups: list[Group],
+        work: Callable[[list[Group]], T],
+        tokens_to_come: int,
+        in_step: bool,
+    ) -> list[tuple[list[Group], T]]:
+        if self._is_under_way:
+            return [(groups, work(groups))]
+        shares = shares_of(groups, launcher.count(), tokens_to_come)
+        own = shares[launcher.rank()]
+        if in_step:
+            with processes.in_step():
+                mine = self._do(method, own, work)
+            done = processes.gather(lambda: mine)
+        else:
+            done = self._do_until_it_fits(method, own, work)
+        for share, each in zip(shares, done, strict=True):
+            method.metrics.merge(each.metrics)
+            for completion, columns in zip(completions_of(share), each.columns, strict=True):
+                completion.columns |= columns
+        return [(share, each.result) for share, each in zip(shares, done, strict=True)]
+
+    def _do_until_it_fits(
+        self, method: "Method[Any]", share: list[Group], work: Callable[[list[Group]], T]
+    ) -> list[Done[T]]:
+        def attempt() -> Done[T] | None:
+            try:
+                with self.interruptible():
+                    return self._do(method, share, work)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                return None
+
+        while len(done := list(filter(None, processes.gather(attempt)))) < launcher.count():
+            gc.collect()
+            self._halve_budgets(method)
+        return done
+
+    def _do(self, method: "Method[Any]", share: list[Group], work: Callable[[list[Group]], T]) -> Done[T]:
+        """Leaves the groups and the metrics as they were, so that the work can be done again."""
+        completions = completions_of(share)
+        before = [dict(each.columns) for each in completions]
+        self._is_under_way = True
+        try:
+            with metrics_apart(method) as metrics:
+                result = work(share)
+            # Cloned, since a view would be sent with all that it is a view of.
+            stored = [
+                {name: _own(value) for name, value in each.columns.items() if value is not old.get(name)}
+                for each, old in zip(completions, before, strict=True)
+            ]
+            return Done(result, stored, metrics)
+        finally:
+            self._is_under_way = False
+            for each, old in zip(completions, before, strict=True):
+                each.columns = old
+
+    def _halve_budgets(self, method: "Method[Any]") -> None:
+        tokens, cache_gb = method.settings.token_budget // 2, method.settings.cache_gb / 2
+        if tokens < SMALLEST_BUDGET:
+            raise BurnishError(
+                f"Memory ran out, even with a token budget of {method.settings.token_budget}. "
+                "Free some, or use --lora-rank, --shard or shorter sequences; --dry-run shows what takes it."
+            )
+        log.warning(
+            "Memory ran out after step %d, so the work is done again with --token-budget %d and --cache-gb "
+            "%g. From here on the run is no longer bit-identical to one with the old budgets.",
+            *(method.state.global_step, tokens, cache_gb),
+        )
+        method.set_budgets(tokens, cache_gb)
+        method.metrics.sum("memory_retries", 1)
+        self.on_smaller_budgets()
+
+
+@contextlib.contextmanager
+def metrics_apart(method: "Method[Any]") -> Iterator[Metrics]:
+    """What the method records meanwhile goes here, and not to its own metrics."""
+    outer, method.metrics = method.metrics, Metrics()
+    try:
+        yield method.metrics
+    finally:
+        method.metrics = outer
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # The allocators of the CPU and of MPS raise a plain RuntimeError.
+    phrases = ("can't allocate memory", "not enough memory", "out of memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
+
+
+def _own(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value

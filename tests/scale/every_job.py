@@ -1,0 +1,75 @@
+"""What torchrun runs for the tests: every job, replicated and sharded, and then the faults."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from cluster import shared_jobs
+from jobs import letters
+
+import burnish
+from burnish.methods.grpo import GRPOMethod
+from burnish.training import reporting
+from burnish.training.distributed import slices
+
+IS_LAST = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+
+
+def in_the_last_process(action, step):
+    """Once, while it samples for that step."""
+    real, done = GRPOMethod.engine.func, []
+
+    def engine(method):
+        if IS_LAST and method.state.global_step == step - 1 and not done:
+            done.append(True)
+            action()
+        return real(method)
+
+    return patch.object(GRPOMethod, "engine", property(engine))
+
+
+def failing_in_the_last_process(completion):
+    if IS_LAST:
+        raise ValueError("only here")
+    return letters(completion)
+
+
+def out_of_memory():
+    torch.empty(2**60)
+
+
+def faults(model, folder):
+    kind, settings = shared_jobs(model)["grpo-uneven"]
+
+    def train(name, **changes):
+        burnish.train(kind(out=folder / name, **settings | changes))
+
+    with in_the_last_process(lambda: signal.raise_signal(signal.SIGTERM), 3), pytest.raises(SystemExit):
+        train("signalled", shard=True)
+    burnish.resume(folder / "signalled")
+    with in_the_last_process(lambda: 1 / 0, 3), pytest.raises((ZeroDivisionError, burnish.BurnishError)):
+        train("crashed")
+    with in_the_last_process(out_of_memory, 2):
+        train("out-of-memory", token_budget=72)
+    train("failing-reward", reward=failing_in_the_last_process, steps=1)
+    train("bfloat16", shard=True, dtype="bfloat16")
+    train("dry", shard=True, dry_run=True)
+    burnish.resume(folder / "begun-alone", steps=5)
+
+
+def main(model, folder, *more):
+    reporting.leave_report = lambda run: None
+    slices.PIECE_BYTES = 40_000
+    for name, (kind, settings) in shared_jobs(model).items():
+        for shard in (False, True):
+            burnish.train(kind(out=Path(folder, f"{name}-{shard}"), shard=shard, **settings))
+    if more:
+        faults(model, Path(folder))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
