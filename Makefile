@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/burnish/model/kernel/csrc/*)
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test lint benchmark gpu test-oldest
 
 # Every demo gets a folder of its own: runs/demo, then runs/demo-2, and so on.
 demo: $(VENV)/.core
@@ -13,6 +13,11 @@ demo: $(VENV)/.core
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 $(FLAGS)
+
+# The oldest transformers that pyproject.toml allows, in front of the pinned one.
+test-oldest: $(VENV)/.dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/oldest 'transformers==5.17.0'
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(MAKE) test
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

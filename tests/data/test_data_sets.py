@@ -81,5 +81,5 @@ def test_what_is_no_data_set(folder, monkeypatch):
     with pytest.raises(InputError, match=r"does not exist.*write hf:owner/sums"):
         rows("owner/sums")
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[datasets\]"'):
+    with pytest.raises(InputError, match="pip install datasets"):
         rows("hf:owner/sums")

@@ -282,7 +282,7 @@ def test_parquet_values_become_json_values(read, caplog):
 
 def test_parquet_without_pyarrow_names_the_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(InputError, match=r'needs pyarrow.*pip install "\.\[parquet\]"'):
+    with pytest.raises(InputError, match=r"extra 'parquet'\. Install it: pip install pyarrow"):
         read("a.parquet", b"PAR1")
 
 

@@ -1,5 +1,6 @@
 """The `burnish` command. A command's module is imported only when that command is chosen."""
 
+import io
 import os
 import sys
 import time
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError
 
 from burnish import launcher
-from burnish.cli.helptext import ALL_FLAGS, HelpFormatter
+from burnish.cli.helptext import ALL_FLAGS, HelpFormatter, example_of
 from burnish.display.text import inert
 from burnish.errors import BurnishError, InputError
 
@@ -24,16 +25,23 @@ COMMANDS = {
     "reward-model": ("train:reward-model", "Train a model to score chosen answers above rejected ones."),
     "run": ("run:run", "Train from a recipe file."),
     "resume": ("resume:resume", "Go on from a run's last whole checkpoint."),
+    "eval": ("evaluate:evaluate", "Score a model or a run on a file, with pass@k and intervals."),
+    "samples": ("samples:samples", "Read what the model wrote during a run."),
+    "chat": ("chat:chat", "Talk to a model or a run, and to its base beside it."),
+    "export": ("export:export", "Write a run's model as an ordinary one, with a model card."),
     "doctor": ("doctor:doctor", "Say what went wrong in a run, from the log of any trainer."),
     "report": ("report:report", "Write one HTML page about a run, or compare several."),
+    "completion": ("completion:completion", "Print a script that completes commands and flags in a shell."),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may hold what the terminal cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         known = ["--help" if each == ALL_FLAGS else each for each in arguments]  # A command knows only this.
-        return _app(show_all=ALL_FLAGS in arguments)(known) or 0
+        return build_app(show_all=ALL_FLAGS in arguments)(known) or 0
     except CycloptsError as error:
         return _fail(InputError(str(error)))
     except BurnishError as error:
@@ -45,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
 
 
-def _app(show_all: bool) -> App:
+def build_app(show_all: bool = False) -> App:
     app = App(
         name="burnish",
         help="Post-training for language models.",
@@ -58,7 +66,9 @@ def _app(show_all: bool) -> App:
         result_action="return_value",
     )
     for order, (name, (home, summary)) in enumerate(COMMANDS.items()):
-        app.command(f"burnish.cli.{home}", name=name, help=summary, sort_key=order)
+        # A method's command is an App of its own, which brings its epilogue.
+        more = {} if home.startswith("train:") else {"help_epilogue": example_of(name)}
+        app.command(f"burnish.cli.{home}", name=name, help=summary, sort_key=order, **more)
     return app
 
 

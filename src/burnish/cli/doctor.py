@@ -1,6 +1,5 @@
 """`burnish doctor`."""
 
-import io
 import json
 import os
 import shutil
@@ -9,6 +8,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from burnish.cli.common import Json
 from burnish.display.text import inert
 from burnish.errors import InputError
 from burnish.runlog.parsing import EXPECTED
@@ -19,7 +19,7 @@ NARROWEST, WIDEST = 40, 100
 
 def doctor(
     *paths: Annotated[str, Parameter(name="PATH", metavar="", allow_leading_hyphen=True)],
-    as_json: Annotated[bool, Parameter(name="--json", negative="", show_default=False)] = False,
+    as_json: Json = False,
     fail_on: Annotated[Literal["error", "warning", "never"], Parameter(metavar="LEVEL")] = "error",
 ) -> int:
     """Say what went wrong in a run of burnish, TRL or another trainer built on transformers.
@@ -43,8 +43,6 @@ def doctor(
     from burnish.doctor.diagnosis import diagnose
     from burnish.doctor.terminal import render
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A metric's name may hold what the terminal cannot encode.
-        sys.stdout.reconfigure(errors="backslashreplace")
     width = min(max(shutil.get_terminal_size((WIDEST, 0)).columns, NARROWEST), WIDEST)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     status, gap = 0, ""

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Group, Parameter
 from pydantic.fields import FieldInfo
 
-from burnish.cli.helptext import ALL_FLAGS
+from burnish.cli.helptext import ALL_FLAGS, example_of
 from burnish.config.options import SECTIONS, flag, section_of
 from burnish.config.settings import Settings
 
@@ -37,10 +37,10 @@ def with_flags(settings: type[Settings], action: Callable[..., Any]) -> Callable
     return command
 
 
-def training_app(settings: type[Settings], action: Callable[..., Any], example: str) -> App:
+def training_app(settings: type[Settings], action: Callable[..., Any]) -> App:
     return App(
         name=settings.method,
-        help_epilogue=f"{ALL_FLAGS} describes every flag. An example:\n\nburnish {settings.method} {example}",
+        help_epilogue=f"{ALL_FLAGS} describes every flag. {example_of(settings.method)}",
         default_command=with_flags(settings, action),
     )
 

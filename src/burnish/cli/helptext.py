@@ -10,6 +10,28 @@ if TYPE_CHECKING:
 ALL_FLAGS = "--help-all"
 SHOWN_IN_FULL = ("Main", "Commands", "Arguments", "Parameters")
 LABEL_WIDTH = 26
+EXAMPLES = {
+    "grpo": "--model M --data train.jsonl --reward number --eval test.jsonl --out runs/sums",
+    "ppo": "--model M --data prompts.jsonl --reward model:runs/rm/final --out runs/ppo",
+    "rloo": "--model M --data prompts.jsonl --reward score.py:polite --out runs/rloo",
+    "distill": "--model M --teacher T --data prompts.jsonl --holdout 0.1 --out runs/small",
+    "dpo": "--model M --data pairs.jsonl --lora-rank 16 --holdout 0.1 --out runs/dpo",
+    "sft": "--model M --data chats.jsonl --epochs 2 --holdout 0.1 --out runs/sft",
+    "reward-model": "--model M --data pairs.jsonl --holdout 0.1 --out runs/rm",
+    "run": "recipes/sums.toml --seed 1 --out runs/sums-1",
+    "resume": "runs/sums --steps 200",
+    "eval": "runs/sums --data test.jsonl --reward number --samples 8",
+    "samples": "runs/sums --worst 5",
+    "chat": "runs/sums --vs-base",
+    "export": "runs/sums --out models/sums",
+    "doctor": "runs/sums someone/trainer_state.json",
+    "report": "runs/a runs/b --out comparison.html",
+    "completion": "bash > ~/.burnish-completion.bash",
+}
+
+
+def example_of(command: str) -> str:
+    return f"An example:\n\nburnish {command} {EXAMPLES[command]}"
 
 
 class HelpFormatter:

@@ -16,8 +16,6 @@ def report(
 ) -> int:
     """Write one HTML page about a run, or compare several.
 
-    Example: burnish report runs/a runs/b --out comparison.html
-
     Parameters
     ----------
     paths

@@ -12,8 +12,6 @@ from burnish.config.recipe import find_method, override, read_recipe
 def run(recipe: Path, /, *flags: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> None:
     """Train from a recipe file.
 
-    Example: burnish run recipes/sums.toml --seed 1 --out runs/sums-1
-
     Parameters
     ----------
     recipe

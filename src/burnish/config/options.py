@@ -51,6 +51,11 @@ def _text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _place(value: Any) -> Any:
+    # Path's own would raise for an unknown user, and rewrite the rest.
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
 def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -95,7 +100,7 @@ def _named_sources(value: Any) -> Any:
     named: dict[str, str] = {}
     for item in items:
         name, equals, path = item.partition("=")
-        if not equals or os.sep in name:
+        if not equals or os.sep in name or ":" in name:
             name, path = "", item
         if name in named:
             raise ValueError(
@@ -105,7 +110,8 @@ def _named_sources(value: Any) -> Any:
     return named
 
 
-Text = Annotated[str, BeforeValidator(_text)]
+Text = Annotated[str, BeforeValidator(_place)]
+"""A file, a folder or a name on the Hub."""
 Texts = Annotated[list[str], BeforeValidator(_listed)]
 Numbers = Annotated[list[float], BeforeValidator(_listed)]
 Source = Annotated[Any, BeforeValidator(_source)]

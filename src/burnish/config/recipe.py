@@ -61,6 +61,7 @@ def find_method(name: str) -> tuple[type[Settings], Any]:
 def override(recipe: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Apply flags to a recipe. A new length or preset replaces what the recipe's own one decided."""
     displaced = {"steps": ("epochs",), "epochs": ("steps",), "preset": CHOICES, "reward": ("reward_weights",)}
+    displaced["task"] = ("data", "eval", "reward", "reward_weights")
     dropped = {
         key for name, value in changes.items() if value != recipe.get(name) for key in displaced.get(name, ())
     }

@@ -16,8 +16,11 @@ from burnish.config.options import (
     explain,
     flag,
     option,
+    suggestion,
 )
 from burnish.errors import InputError
+
+TRACKERS = ("tensorboard", "wandb", "trackio")
 
 
 class Settings(BaseModel):
@@ -69,6 +72,7 @@ class Settings(BaseModel):
     save_minutes: float = option(15.0, "Saving", "Minutes between checkpoints, at most.", gt=0)
     keep: int = option(2, "Saving", "Recent checkpoints to keep, beside the best.", gt=0)
     halt: bool = option(True, "Saving", "Save and stop once the run is beyond doubt dead.")
+    track: Texts = option([], "Saving", "Also log to tensorboard, wandb or trackio. Repeatable.")
     log_every: int = option(1, "Saving", "Steps that one row of the log covers.", gt=0)
 
     device: str = option("auto", "Machine", "auto, cpu, cuda, cuda:1 or mps.")
@@ -92,9 +96,13 @@ class Settings(BaseModel):
         return {}
 
     @model_validator(mode="after")
-    def _has_one_length(self) -> Self:
+    def _is_sound(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("Give --steps or --epochs, not both.")
+        for name in set(self.track) - set(TRACKERS):
+            raise ValueError(
+                f"--track takes {', '.join(TRACKERS)}, not '{name}'.{suggestion(name, TRACKERS)}"
+            )
         return self
 
 
@@ -106,9 +114,11 @@ class OnlineSettings(Settings):
     reward: RewardSpecs = option(
         ...,
         "Main",
-        "exact, number, regex:P, file.py:name, classifier:M:L or model:M. Repeatable.",
+        "exact, number, math, regex:P, format, overlong:A:B, file.py:name, classifier:M:L or model:M. "
+        "Repeatable.",
         min_length=1,
     )
+    task: str | None = option(None, "Main", "A reasoning-gym task, as --data, --eval and --reward in one.")
     reward_weights: Numbers = option([], "Objective", "One weight for each reward. All 1 if unset.")
 
     group_size: int = option(8, "Main", "Completions sampled for each prompt.", gt=0)
@@ -134,6 +144,11 @@ class OnlineSettings(Settings):
     reward_timeout: float | None = option(
         None, "Machine", "Seconds a reward call may take. 180 a sample, 900 a batch.", gt=0, le=1_000_000
     )
+
+    def __init__(self, **values: Any) -> None:
+        if task := values.get("task"):
+            values = {"data": f"gym:{task}", "eval": f"gym:{task}:test", "reward": "gym"} | values
+        super().__init__(**values)
 
     @model_validator(mode="after")
     def _can_sample(self) -> Self:

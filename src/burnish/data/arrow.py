@@ -1,7 +1,6 @@
 """Reads Parquet files, and turns Arrow's values into JSON's."""
 
 import datetime
-import importlib
 import logging
 import math
 from collections import Counter
@@ -13,20 +12,11 @@ from burnish.data.columns import count_named, listed
 from burnish.data.packing import CHUNK, open_seekable
 from burnish.data.stream import Records, Stream
 from burnish.errors import InputError
+from burnish.extras import import_extra
 
 logger = logging.getLogger("burnish")
 
 BATCH_ROWS = 256
-
-
-def import_extra(module: str, extra: str, name: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InputError(
-            f"Reading {name} needs {module.partition('.')[0]}. "
-            f'Install it from burnish\'s folder with: pip install ".[{extra}]"'
-        ) from None
 
 
 def read_parquet(path: Path, name: str, wanted: Collection[str]) -> Stream:
@@ -34,7 +24,7 @@ def read_parquet(path: Path, name: str, wanted: Collection[str]) -> Stream:
 
 
 def _parquet_rows(path: Path, name: str, wanted: Collection[str]) -> Iterable[dict[str, Any]]:
-    parquet = import_extra("pyarrow.parquet", "parquet", name)
+    parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {name}")
     with open_seekable(path) as file:
         try:
             reader = parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from burnish.data.arrow import arrow_records, import_extra, readable_columns
+from burnish.data.arrow import arrow_records, readable_columns
 from burnish.data.columns import listed
 from burnish.data.files import reader_for
 from burnish.data.stream import Stream
 from burnish.errors import InputError
+from burnish.extras import import_extra
 
 logger = logging.getLogger("burnish")
 
@@ -19,7 +20,7 @@ _TEXT_BUILDERS = ("csv", "json", "text")
 
 def read_data_set(place: str, choices: list[str], name: str, wanted: Collection[str]) -> Stream:
     """`choices` holds a config, a split, both in that order, or neither."""
-    datasets = import_extra("datasets", "datasets", name)
+    datasets = import_extra("datasets", "datasets", f"Reading {name}")
     if len(choices) > 2:
         raise InputError(f"{name} has too many parts. Write NAME:SPLIT, NAME:CONFIG or NAME:CONFIG:SPLIT.")
     with _explained(name):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from burnish.data import gym
 from burnish.data.files import READERS, reader_for
 from burnish.data.hub import read_data_set
 from burnish.data.limits import too_deep
@@ -34,13 +35,15 @@ def open_stream(source: Source, name: str | None, wanted: Collection[str]) -> St
 
 def absolute_source(source: str) -> str:
     """The same source, named so that it is found from any directory."""
-    if source.startswith(_HUB):
+    if source.startswith((_HUB, gym.PREFIX)):
         return source
     path, choices = _path_and_choices(source)
     return ":".join([str(path.resolve()), *choices])
 
 
 def _open_named(source: str, name: str | None, wanted: Collection[str]) -> Stream:
+    if source.startswith(gym.PREFIX):
+        return gym.read_task(source, name or source)
     if source.startswith(_HUB):
         place, *choices = source.removeprefix(_HUB).split(":")
         return read_data_set(place, choices, name or source, wanted)

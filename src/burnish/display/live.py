@@ -1,6 +1,7 @@
 """A run's progress on stderr: a few lines redrawn in place on a terminal, plain lines anywhere else."""
 
 import contextlib
+import importlib
 import logging
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import IO, Any, Self, cast
 
 from rich.console import Console, Group
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -51,6 +53,8 @@ class Display(logging.Handler):
         self._console = Console(file=cast(IO[str], _Stderr()), highlight=False, quiet=launcher.rank() > 0)
         # Redrawn only when something changes: a refresh thread would take time from training.
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._cell: Any = None
+        """In a notebook, the output that is redrawn. rich's own would need ipywidgets."""
         self._redraws = self._console.is_interactive or self._console.is_jupyter
         self._step = self._steps = self._first_step = 0
         self._started = self._printed = 0.0
@@ -69,6 +73,8 @@ class Display(logging.Handler):
 
     def __exit__(self, *_: object) -> None:
         self._live.stop()
+        if self._cell:
+            self.busy("")
         logger = logging.getLogger("burnish")
         logger.removeHandler(self)
         logger.setLevel(self._outer[0])
@@ -80,7 +86,9 @@ class Display(logging.Handler):
 
     def begin(self, step: int, steps: int) -> None:
         self._step, self._first_step, self._steps, self._started = step, step, steps, time.monotonic()
-        if self._redraws:
+        if self._console.is_jupyter:
+            self._cell = importlib.import_module("IPython.display").display(Text(), display_id=True)
+        elif self._redraws:
             self._live.start()
 
     def stopping(self) -> None:
@@ -94,7 +102,9 @@ class Display(logging.Handler):
             os.write(2, notice.encode())
 
     def busy(self, activity: str) -> None:
-        if self._redraws:
+        if self._cell:
+            self._cell.update(Padding(self._panel(activity), 0))
+        elif self._redraws:
             self._live.update(self._panel(activity), refresh=True)
 
     def stepped(self, step: int, figures: Mapping[str, float], sample: Mapping[str, Any] | None) -> None:

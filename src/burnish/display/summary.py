@@ -9,9 +9,10 @@ from rich.text import Text
 
 from burnish import launcher
 from burnish.display.text import duration, figure, inert, one_line
-from burnish.runlog.estimate import RowScore, estimate, paired_change
+from burnish.runlog.estimate import RowScore, estimate, paired_change, verdict_on
 
 EXAMPLE_WIDTH = 300
+COLOURS = {"Better": "green", "Worse": "red"}
 
 
 @dataclass(frozen=True)
@@ -67,14 +68,8 @@ def _verdict(outcome: Outcome) -> list[Text]:
     if not (before and after and paired):
         return [Text(f"{title}: no row was scored both before and after, so there is no verdict.", "yellow")]
     change, beyond_noise = paired
-    if not beyond_noise and abs(change.mean) > change.margin:
-        verdict = Text("Too few rows changed to tell", "bold yellow")
-    elif not beyond_noise:
-        verdict = Text("No change beyond noise", "bold yellow")
-    elif (change.mean > 0) == outcome.higher_is_better:
-        verdict = Text("Better", "bold green")
-    else:
-        verdict = Text("Worse", "bold red")
+    said = verdict_on(change, beyond_noise, higher_is_better=outcome.higher_is_better)
+    verdict = Text(said, f"bold {COLOURS.get(said, 'yellow')}")
     low, high = figure(change.mean - change.margin), figure(change.mean + change.margin)
     # With no spread to go by, an interval would claim a certainty that a few rows cannot give.
     spread = f"95% interval {low} to {high}" if change.stderr else "the same on every row"

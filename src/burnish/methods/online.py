@@ -65,7 +65,8 @@ class OnlineMethod(Method[S]):
 
     def recorded_settings(self) -> dict[str, Any]:
         named = zip(self.rewards.references, self.rewards.names, strict=True) if self.rewards else ()
-        return {"reward": [reference or f"<{name}>" for reference, name in named]}
+        # A task has become the data, the held-out set and the reward.
+        return {"task": None, "reward": [reference or f"<{name}>" for reference, name in named]}
 
     def encode(self, row: Row) -> Group:
         prompt = self.renderer.prompt_ids(row)
@@ -92,11 +93,14 @@ class OnlineMethod(Method[S]):
         self.score(groups)
         return [(sum(rewards), len(rewards)) for rewards in (rewards_of([group]) for group in groups)]
 
-    def sample(self, groups: list[Group], samples: int, temperature: float, noise: int) -> None:
+    def sampling(self, temperature: float) -> Sampling:
         settings = self.settings
-        sampling = Sampling(
+        return Sampling(
             settings.max_new_tokens, temperature, settings.top_k or None, settings.top_p, settings.stop
         )
+
+    def sample(self, groups: list[Group], samples: int, temperature: float, noise: int) -> None:
+        settings, sampling = self.settings, self.sampling(temperature)
 
         def generate(share: list[Group]) -> list[list[Completion]]:
             requests = [Request(each.prompt, samples, (settings.seed, noise, each.serial)) for each in share]

@@ -20,14 +20,14 @@ _NUMBER = re.compile(
 
 def exact(completion: str, answer: Any) -> float | None:
     """1 if the completion is the answer, whitespace at the ends aside."""
-    if _is_blank(answer):
+    if is_blank(answer):
         return None
     return float(completion.strip() == str(answer).strip())
 
 
 def number(completion: str, answer: Any) -> float | None:
     """1 if the completion's last number has the answer's value."""
-    if _is_blank(answer):
+    if is_blank(answer):
         return None
     expected = _answer_value(answer)
     return float(_numbers_in(completion)[-1:] == [expected])
@@ -43,7 +43,36 @@ class Regex:
         return float(self.pattern.search(completion) is not None)
 
 
-def _is_blank(answer: Any) -> bool:
+@dataclass(frozen=True)
+class Format:
+    """1 if the completion reasons in one <think> block and then answers, or has one block of another tag."""
+
+    tag: str
+
+    def __call__(self, completion: str) -> float:
+        opening, closing = f"<{self.tag}>", f"</{self.tag}>"
+        inside, closed, after = completion.partition(closing)
+        before, opened, inside = inside.rpartition(opening)
+        if not (closed and inside.strip()) or opening in before + after or closing in after:
+            return 0.0
+        # Some chat templates open the reasoning themselves, in the prompt.
+        return float(bool(after.strip() and not before.strip()) if self.tag == "think" else bool(opened))
+
+
+@dataclass(frozen=True)
+class Overlong:
+    """DAPO's soft penalty: 0 up to `soft` tokens, then falling in a straight line to -1 at `hard`."""
+
+    soft: int
+    hard: int
+
+    def __call__(self, completion_ids: list[list[int]]) -> list[float]:
+        return [
+            min(max((self.soft - len(ids)) / (self.hard - self.soft), -1.0), 0.0) for ids in completion_ids
+        ]
+
+
+def is_blank(answer: Any) -> bool:
     return answer is None or not str(answer).strip()
 
 

@@ -12,7 +12,7 @@ from burnish.rewards.inprocess import InProcessRunner
 from burnish.rewards.pool import Pool
 from burnish.rewards.protocol import Description
 from burnish.rewards.samples import Sample, Scores
-from burnish.rewards.specs import Spec, is_users_code, name_of, resolve
+from burnish.rewards.specs import Spec, can_hang, is_users_code, name_of, resolve
 from burnish.runlog.state import TrainerState
 
 logger = logging.getLogger("burnish")
@@ -48,7 +48,10 @@ class Rewards:
         described |= self._pool.descriptions if self._pool else {}
 
         self.models = [reward.model for reward in self._here.values() if reward.model]
-        self.references = [described[name].reference for name in self.names]
+        self.references = [
+            described[name].reference if is_users_code(spec) or name in self._here else str(spec)
+            for name, spec in named.items()
+        ]
         self._conventions = {name: described[name].convention for name in self.names}
         self.required_columns: dict[str, str] = {}
         for name, convention in self._conventions.items():
@@ -139,7 +142,7 @@ def _runs_in_a_worker(spec: Spec, workers: int | None) -> bool:
         raise InputError("--reward-workers needs Linux or macOS. Leave it out.")
     # A callable stays with its owner, who may be watching its state.
     wanted = (isinstance(spec, str) and can_start_workers) if workers is None else workers > 0
-    return wanted and is_users_code(spec)
+    return wanted and can_hang(spec)
 
 
 def _checked_weights(weights: Sequence[float] | None, count: int) -> list[float]:

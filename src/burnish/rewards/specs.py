@@ -11,6 +11,7 @@ from typing import Any
 
 from burnish.config.references import absolute_reference, load_object, reference_to
 from burnish.errors import InputError
+from burnish.extras import require_extra
 from burnish.rewards import builtin
 from burnish.rewards.conventions import Convention
 
@@ -19,10 +20,16 @@ Spec = str | Callable[..., Any]
 _FORMS = {
     "exact": "exact",
     "number": "number",
+    "math": "math",
+    "gym": "gym",
     "regex": "regex:PATTERN",
+    "format": "format[:TAG]",
+    "overlong": "overlong:SOFT:HARD",
     "classifier": "classifier:MODEL:LABEL",
     "model": "model:MODEL",
 }
+# The library that each needs. They run where a user's own functions do.
+_VERIFIERS = {"math": "math_verify", "gym": "reasoning_gym"}
 
 
 @dataclass(frozen=True)
@@ -50,8 +57,15 @@ def is_users_code(spec: Spec) -> bool:
     return bool(argument) and kind not in _FORMS
 
 
+def can_hang(spec: Spec) -> bool:
+    return is_users_code(spec) or spec in _VERIFIERS
+
+
 def portable(spec: Spec, name: str) -> Spec:
     """The user's code as another process gets it: text to import, or else a callable to copy."""
+    if isinstance(spec, str) and spec in _VERIFIERS:
+        require_extra(_VERIFIERS[spec], spec, f"The reward '{spec}'")
+        return f"burnish.rewards.verifiable:{spec}"
     if isinstance(spec, str):
         location, script = spec.rpartition(":")[0], getattr(sys.modules.get("__main__"), "__file__", None)
         is_script = script and Path(location).expanduser().resolve() == Path(script).resolve()
@@ -67,9 +81,15 @@ def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
         return Reward(spec, reference_to(spec))
     if spec in ("exact", "number"):
         return Reward(getattr(builtin, spec), spec)
+    if spec in _VERIFIERS:
+        return Reward(load_object(str(portable(spec, spec))), spec)
 
     kind, _, argument = spec.partition(":")
-    if not argument or kind in ("exact", "number"):
+    if re.fullmatch(r"format(:[\w-]+)?", spec):
+        return Reward(builtin.Format(argument or "think"), spec)
+    if kind == "overlong":
+        return Reward(_overlong(argument), spec)
+    if not argument or kind in ("exact", "number", "format", *_VERIFIERS):
         raise _unknown(spec)
     if kind == "regex":
         return Reward(builtin.Regex(_compile(argument)), spec)
@@ -107,6 +127,16 @@ def _split_label(argument: str) -> tuple[str, str]:
 def _absolute(model: str) -> str:
     folder = Path(model).expanduser()
     return str(folder.resolve()) if model and folder.is_dir() else model
+
+
+def _overlong(argument: str) -> builtin.Overlong:
+    lengths = re.fullmatch(r"([0-9]{1,9}):([0-9]{1,9})", argument)
+    if not lengths or int(lengths[1]) >= int(lengths[2]):
+        raise InputError(
+            "Write overlong:SOFT:HARD, as in overlong:200:256. The penalty starts past SOFT tokens, and is "
+            "-1 at HARD, which must be more."
+        )
+    return builtin.Overlong(int(lengths[1]), int(lengths[2]))
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

@@ -26,6 +26,8 @@ class Request:
     samples: int
     seed: tuple[int, ...]
     """With a sample's number, all that its noise depends on."""
+    listener: Callable[[str], None] | None = None
+    """Is given the text so far after every token."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Draft:
         self.ids: list[int] = []
         self.done = False
         self._ending = ending
+        self._listener = request.listener
         self._ended = False
         self._logps: list[float] = []
         self._entropies: list[float] = []
@@ -75,6 +78,8 @@ class Draft:
             self._support.append(support)
         self._ended = self._ending.reached(self.ids)
         self.done = self._ended or len(self.ids) == self.cap
+        if self._listener:
+            self._listener(self._ending.text(self.ids))
 
     def completion(self) -> Completion:
         logps, entropies = torch.tensor([self._logps, self._entropies], device="cpu")

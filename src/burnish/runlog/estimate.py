@@ -48,6 +48,12 @@ def paired_change(before: Sequence[RowScore], after: Sequence[RowScore]) -> tupl
     return change, changed_rows >= FEWEST_CHANGED_ROWS and abs(change.mean) > change.margin
 
 
+def verdict_on(change: Estimate, beyond_noise: bool, *, higher_is_better: bool) -> str:
+    if beyond_noise:
+        return "Better" if (change.mean > 0) == higher_is_better else "Worse"
+    return "Too few rows changed to tell" if abs(change.mean) > change.margin else "No change beyond noise"
+
+
 def _mean_and_shares(scores: Sequence[RowScore]) -> tuple[float, list[float]]:
     """A ratio of sums, and each row's share in its error."""
     count = sum(score[1] for score in scores)

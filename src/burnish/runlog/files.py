@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from burnish.errors import BurnishError
+
 UNFINISHED = ".unfinished"
 REPLACED = ".replaced"
 
@@ -32,6 +34,18 @@ def appearing(path: Path) -> Iterator[Path]:
         _delete(old)
     finally:
         _delete(draft)
+
+
+@contextlib.contextmanager
+def explained_writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # For a full disk, safetensors and tokenizers raise types of their own.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        fix = "Check its permissions" if isinstance(error, PermissionError) else "Make room there"
+        raise BurnishError(f"Cannot write to {folder}: {cause}. {fix}.") from error
 
 
 def was_left_unfinished(path: Path) -> bool:

@@ -19,6 +19,7 @@ from burnish.runlog.metrics import eval_key
 from burnish.training.encoder import Encoder
 from burnish.training.memory import Footprint, Size
 from burnish.training.method import Method
+from burnish.training.trackers import require_trackers
 
 log = logging.getLogger("burnish")
 
@@ -58,6 +59,7 @@ def split_name(name: str) -> str:
 
 
 def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
+    require_trackers(settings.track)
     trusted = settings.trust_remote_code
     config = method_class.load_config(settings.model, trusted)
     renderer = Renderer(
@@ -71,7 +73,13 @@ def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
 
     given: dict[str | None, Any] = {None: settings.data} | settings.eval
     sources = {
-        name: open_table(source, method.shape, renames=settings.column, required=method.required_columns)
+        name: open_table(
+            source,
+            method.shape,
+            renames=settings.column,
+            required=method.required_columns,
+            name=_label(name, source),
+        )
         for name, source in given.items()
     }
     train, held_out = sources[None], {name: sources[name] for name in settings.eval}
@@ -100,6 +108,11 @@ def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
     return Job(method.settings, method, encoder, sources, train, held_out, higher_is_better, footprint)
 
 
+def _label(name: str | None, source: Any) -> str | None:
+    """What messages call held-out rows that have no file's name to go by."""
+    return None if name is None or isinstance(source, str) else split_name(name)
+
+
 def _footprint(method: Method[Any], lengths: tuple[float, float]) -> Footprint:
     settings, (prompt, answers) = method.settings, lengths
     device, companions = torch.device(settings.device), method.companions
@@ -114,6 +127,7 @@ def _footprint(method: Method[Any], lengths: tuple[float, float]) -> Footprint:
         trained=sizes(settings.model, *companions["trained"]),
         frozen=sizes(*companions["frozen"]),
         rewards=sizes(*companions["rewards"]),
+        is_trained=method.trains,
         has_reference=method.uses_reference,
         lora_rank=settings.lora_rank,
         shards=launcher.count() if settings.shard else 1,

@@ -38,7 +38,7 @@ MethodClass = type[Method[Any]]
 
 def preview(settings: Settings, method: MethodClass) -> Preview:
     with processes.joined():
-        job = _prepared(settings, method)
+        job = prepared(settings, method)
         memory = describe(job.footprint, _total_memory(job))
         if problem := _shortfall(job):
             log.info("%s", memory)
@@ -55,7 +55,7 @@ def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
             recorded = processes.first(lambda: read_toml(config_path(run)))
             budgets = {name: recorded.get(name) for name in ("token_budget", "cache_gb")}
             return _go_on(settings.model_copy(update=budgets), method, display, is_restart=True)
-        job = _prepared(settings, method)
+        job = prepared(settings, method)
         with processes.entered_by_first(locked(run)):
             # Another run may have come and gone since the first look.
             processes.first(lambda: require_unused(run))
@@ -77,7 +77,7 @@ def _go_on(
 ) -> Summary:
     run = Run(settings.out)
     with processes.entered_by_first(locked(run)):
-        job = _prepared(settings, method)
+        job = prepared(settings, method)
         if is_restart:
             processes.first(lambda: require_same_job(job, run))
         start, damaged = processes.first(lambda: last_whole(run))
@@ -103,7 +103,7 @@ def _train(job: Job, models: Models, display: Display, start: Checkpoint | None 
     return reported(Run(job.settings.out), Trainer(job, models, display, start).train)
 
 
-def _prepared(settings: Settings, method: MethodClass) -> Job:
+def prepared(settings: Settings, method: MethodClass) -> Job:
     """Every process reads the data itself, and they must all have read the same."""
     jobs: list[Job] = []
 

@@ -1,5 +1,6 @@
 """The training loop. A checkpoint is only ever taken between two steps, where the run's state is whole."""
 
+import contextlib
 import copy
 import logging
 import math
@@ -65,7 +66,7 @@ class Trainer:
         self._plan()
         self.record.begin(self.progress.samples_bytes)
         self.method.sharing = Sharing(self._interruptions.alone, self._adopt_budgets)
-        with self._interruptions:
+        with contextlib.closing(self.record), self._interruptions:
             try:
                 self._loop()
             except BurnishError as error:

@@ -79,6 +79,7 @@ class Footprint:
     on_cpu: bool
     number_bytes: int
     """Of the arithmetic."""
+    is_trained: bool = True
     token_budget: int = 0
     cache_gb: float = 0.0
     step_tokens: float = math.inf
@@ -89,7 +90,7 @@ class Footprint:
     def standing(self) -> dict[str, float]:
         frozen = self.frozen + self.trained[:1] * (self.has_reference and not self.lora_rank)
         narrowed = sum(each.in_layers for each in self.trained) * (4 - self.number_bytes)
-        saved = narrowed if self.lora_rank and self.shards == 1 else 0
+        saved = narrowed if (self.lora_rank or not self.is_trained) and self.shards == 1 else 0
         return {
             "weights": (4 * (self._parameters + self._trainable * bool(self.lora_rank)) - saved)
             / self.shards,
@@ -140,6 +141,8 @@ class Footprint:
 
     @property
     def _trainable(self) -> int:
+        if not self.is_trained:
+            return 0
         return self.lora_rank * sum(each.layer_edges for each in self.trained) or self._parameters
 
     @property

@@ -48,6 +48,7 @@ class Method(ABC, Generic[S]):
     shown: ClassVar[dict[str, str]] = {"loss": "loss"}
     """The labels and metrics of the live display."""
     no_gradient_advice: ClassVar[str] = ""
+    trains: ClassVar[bool] = True
 
     backbone: Backbone
     """That of the trained model."""
@@ -80,6 +81,9 @@ class Method(ABC, Generic[S]):
         return hub.load_causal_config(name, trust_remote_code=trust_remote_code)
 
     def load(self, models: Models) -> None:
+        self.load_policy(models)
+
+    def load_policy(self, models: Models) -> None:
         self.policy = models.policy()
         self.backbone = self.policy.backbone
 

@@ -61,7 +61,7 @@ class Models:
         adapter = hub.load_adapter_config(name) if self._settings.lora_rank else None
         base = adapter["base_model_name_or_path"] if adapter else name
         module = self._train(AutoModelForCausalLM, base, MAIN, saved or (name if adapter else None))
-        _make_generation_config_savable(module.generation_config)
+        make_generation_config_savable(module.generation_config)
         self._policy = LanguageModel(module, self._compute_dtype, self._token_budget)
         self._place(MAIN, self._policy.backbone, module)
         return self._policy
@@ -71,11 +71,15 @@ class Models:
         name = self._settings.model
         if not self._settings.lora_rank:
             # Its weights are rounded just as the policy's are, so that the two agree exactly at the start.
-            return self._frozen(name, self._compute_dtype if self._is_sharded else torch.float32)
+            return _compacted(self._frozen(name, self._compute_dtype if self._is_sharded else torch.float32))
         start = name if hub.load_adapter_config(name) else None
         return self._policy.within(adapters.starting_point(self._parts[MAIN].module, start))
 
     def frozen(self, name: str) -> LanguageModel:
+        return _compacted(self.for_sampling(name))
+
+    def for_sampling(self, name: str) -> LanguageModel:
+        """Not compacted, since widening the weights again for each token takes longer than using them."""
         return self._frozen(name, self._compute_dtype)
 
     def scorer(self, name: str, part: str = MAIN, lr: float | None = None) -> Scorer:
@@ -147,13 +151,16 @@ class Models:
             whole.save_pretrained(folder)
 
     def _frozen(self, name: str, dtype: torch.dtype) -> LanguageModel:
-        module = adapters.load_merged(AutoModelForCausalLM, name, **self._options | {"dtype": dtype})
+        # Merged into narrow weights, an adapter's small changes would be rounded away.
+        adapter = hub.load_adapter_config(name) if dtype != torch.float32 else None
+        base = adapter["base_model_name_or_path"] if adapter else name
+        module = adapters.load_merged(AutoModelForCausalLM, base, **self._options | {"dtype": dtype})
+        if adapter:
+            adapters.load_adapter(module, name)
         model = LanguageModel(module.requires_grad_(False), self._compute_dtype)
         narrow_frozen_layers(module, self._compute_dtype)
         module.to(self.device)
         model.backbone.device = self.device
-        compact(module)
-        return_freed_memory()
         return model
 
     def _place(self, part: str, backbone: Backbone, large: nn.Module) -> None:
@@ -208,7 +215,13 @@ class Models:
 _SCORER = {"new_head": True, "num_labels": 1}
 
 
-def _make_generation_config_savable(config: Any) -> None:
+def _compacted(model: LanguageModel) -> LanguageModel:
+    compact(model.module)
+    return_freed_memory()
+    return model
+
+
+def make_generation_config_savable(config: Any) -> None:
     """transformers loads a temperature without `do_sample`, and then refuses to save the model."""
     try:
         config.validate(strict=True)

@@ -15,9 +15,8 @@ from burnish.config.recipe import to_toml
 from burnish.config.recorded import is_unnamed
 from burnish.config.references import reference_to
 from burnish.data import absolute_source
-from burnish.errors import BurnishError
 from burnish.model.hub import absolute
-from burnish.runlog.files import appearing, sync, write_atomically
+from burnish.runlog.files import appearing, explained_writing, sync, write_atomically
 from burnish.runlog.run import (
     DATA,
     STATE,
@@ -30,6 +29,7 @@ from burnish.runlog.run import (
 from burnish.runlog.state import TrainerState
 from burnish.training.distributed import processes
 from burnish.training.job import Job
+from burnish.training.trackers import Trackers
 
 T = TypeVar("T")
 
@@ -43,6 +43,7 @@ class Record:
         """What config.toml held at the start. The file may be edited meanwhile, for a later resume."""
         self._job = job
         self._state = state
+        self._trackers = Trackers()
 
     @property
     def how_to_resume(self) -> str:
@@ -53,25 +54,14 @@ class Record:
             return f"burnish.resume({folder!r}, {', '.join(again)})"
         return f"{launcher.command()} resume {shlex.quote(folder)}"
 
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # For a full disk, safetensors and tokenizers raise types of their own.
-            if not isinstance(error, OSError) and "os error" not in str(error):
-                raise
-            cause = getattr(error, "strerror", None) or error
-            fix = "Check its permissions" if isinstance(error, PermissionError) else "Make room there"
-            raise BurnishError(f"Cannot write to {self.run.folder}: {cause}. {fix}.") from error
-
     def write(self, action: Callable[[], T]) -> T:
-        with self.writing():
+        with explained_writing(self.run.folder):
             return processes.first(action)
 
     @contextlib.contextmanager
     def new_folder(self, path: Path) -> Iterator[Path]:
         """A place to fill, which takes the name `path` once it is whole."""
-        with self.writing(), processes.entered_by_first(appearing(path)) as draft:
+        with explained_writing(self.run.folder), processes.entered_by_first(appearing(path)) as draft:
             yield draft
 
     def begin(self, samples_bytes: int) -> None:
@@ -88,6 +78,12 @@ class Record:
 
         self.write(rewind)
         self.write_state()
+        if processes.is_first():
+            config = tomllib.loads(self.config)
+            self._trackers.open(self._job.settings.track, self.run, self._state.global_step, config)
+
+    def close(self) -> None:
+        self._trackers.close(self._state.global_step == self._state.max_steps)
 
     def amend(self, **numbers: float) -> None:
         """Change settings in mid-run, leaving whatever else has been edited in config.toml."""
@@ -107,6 +103,7 @@ class Record:
         row |= {sys.intern(key): value for key, value in processes.first(lambda: figures).items()}
         self._state.log_history.append(row)
         self.write(lambda: append_lines(metrics_path(self.run), [row]))
+        self._trackers.log(self._state.global_step, figures)
 
     def keep_samples(self, split: str, samples: Iterable[dict[str, Any]]) -> None:
         rows = ({"step": self._state.global_step, "split": split, **sample} for sample in samples)

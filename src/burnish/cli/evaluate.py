@@ -1,0 +1,127 @@
+"""`burnish eval`."""
+
+import json
+import math
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from burnish import launcher
+from burnish.cli.common import Checkpoint, Count, Json, ModelOrRun, Number, Switch, Text, Texts
+from burnish.config.target import Sampled, Target, find_target
+from burnish.errors import InputError
+
+INHERITED = ("reward", "reward_weights", "reward_workers", "reward_timeout", "column")
+
+
+def _as_for_grpo(name: str) -> Parameter:
+    return Parameter(group="As for grpo", help=Sampled.model_fields[name].description)
+
+
+def evaluate(
+    model: ModelOrRun,
+    /,
+    *,
+    data: Text = None,
+    reward: Texts = None,
+    samples: Annotated[int, Parameter(metavar="N")] = 1,
+    temperature: Number = None,
+    max_new_tokens: Count = None,
+    pass_mark: Annotated[float, Parameter(metavar="N")] = 1.0,
+    checkpoint: Checkpoint = "best",
+    vs_base: Annotated[bool, Parameter(show_default=False)] = True,
+    as_json: Json = False,
+    reward_weights: Annotated[
+        list[float] | None, _as_for_grpo("reward_weights"), Parameter(negative="", consume_multiple=True)
+    ] = None,
+    task: Annotated[Text, _as_for_grpo("task")] = None,
+    reward_workers: Annotated[Count, _as_for_grpo("reward_workers")] = None,
+    reward_timeout: Annotated[Number, _as_for_grpo("reward_timeout")] = None,
+    column: Annotated[Texts, _as_for_grpo("column")] = None,
+    top_p: Annotated[Number, _as_for_grpo("top_p")] = None,
+    top_k: Annotated[Count, _as_for_grpo("top_k")] = None,
+    stop: Annotated[Texts, _as_for_grpo("stop")] = None,
+    seed: Annotated[Count, _as_for_grpo("seed")] = None,
+    system_prompt: Annotated[Text, _as_for_grpo("system_prompt")] = None,
+    template_arg: Annotated[Texts, _as_for_grpo("template_arg")] = None,
+    chat_template: Annotated[Text, _as_for_grpo("chat_template")] = None,
+    raw_prompts: Annotated[Switch, _as_for_grpo("raw_prompts")] = None,
+    device: Annotated[Text, _as_for_grpo("device")] = None,
+    dtype: Annotated[Text, _as_for_grpo("dtype")] = None,
+    cache_gb: Annotated[Number, _as_for_grpo("cache_gb")] = None,
+    trust_remote_code: Annotated[Switch, _as_for_grpo("trust_remote_code")] = None,
+) -> None:
+    """Score a model or a run on a file. A run is compared with its base model, and lends its settings.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face model, or a run's folder.
+    data
+        The prompts. For a run, its first held-out set if unset.
+    reward
+        As for grpo. Repeatable. For a run, its own if unset.
+    samples
+        Answers to each prompt, which gives pass@k up to this k.
+    temperature
+        If unset, 0 (the likeliest token) for one sample and 1 for more.
+    max_new_tokens
+        The cap on an answer's length. The run's, or 256.
+    pass_mark
+        The least value of the first reward that counts as a pass.
+    checkpoint
+        Which weights of a run.
+    vs_base
+        Also score the model that a run started from.
+    as_json
+        Print one line of JSON.
+    """
+    given = {name: value for name, value in locals().items() if name not in _OWN}
+    temperature = float(samples > 1) if temperature is None else temperature
+    if samples < 1 or not 0 <= temperature < math.inf or not math.isfinite(pass_mark):
+        raise InputError(
+            "Give --samples of 1 or more, a --temperature of 0 or more and a finite --pass-mark."
+        )
+    if samples > 1 and not temperature:
+        raise InputError("Greedy samples are all alike. With --samples, give a --temperature above 0.")
+    target = find_target(model, checkpoint)
+    given |= {"eval_samples": samples, "eval_temperature": temperature}
+    if task:
+        given |= {"data": data or f"gym:{task}:test", "reward": reward or ["gym"], "task": None}
+    elif data is None:
+        given |= _held_out(target, given)
+    settings = target.to_sample(given, INHERITED if target.was_sampled else ())
+    if not settings.reward:
+        raise InputError("--reward is required, as in --reward number.")
+
+    from burnish.display.live import Display
+    from burnish.display.scorecard import render_scorecard
+    from burnish.inference.scoring import answers_of
+    from burnish.runlog.scorecard import scorecard
+    from burnish.training.distributed import processes
+
+    with Display(), processes.joined():
+        ours, theirs = answers_of(settings, str(target)), None
+        if vs_base and target.base:
+            theirs = answers_of(target.for_base(settings), target.base)
+    card = scorecard(ours, theirs, samples, pass_mark)
+    if not launcher.rank():
+        print(json.dumps(card) if as_json else render_scorecard(card))
+
+
+_OWN = ("model", "samples", "temperature", "pass_mark", "checkpoint", "vs_base", "as_json")
+
+
+def _held_out(target: Target, given: dict[str, Any]) -> dict[str, Any]:
+    recorded = target.recorded
+    if target.run and not target.was_sampled:
+        raise InputError(f"--data is required: a file of prompts, which a run of {target.method} has not.")
+    if sets := recorded.get("eval"):
+        return {"data": next(iter(sets.values()))}
+    if not recorded.get("holdout"):
+        raise InputError(f"--data is required{', since the run held nothing out' * bool(target.run)}.")
+    if given["seed"] is not None:
+        raise InputError(
+            "Another --seed would hold out other rows than the run did. Drop it, or give --data."
+        )
+    return {name: recorded[name] for name in ("data", "holdout", "seed")}

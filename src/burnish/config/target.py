@@ -1,0 +1,90 @@
+"""The model that a command is pointed at: any model, or the best or last weights of a run."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from burnish.config.recorded import is_unnamed, recorded_values
+from burnish.config.settings import OnlineSettings
+from burnish.errors import InputError
+from burnish.runlog.manifest import find_damage
+from burnish.runlog.run import STATE, Run, checkpoints, config_path
+from burnish.runlog.state import TrainerState
+
+Which = Literal["best", "last"]
+
+RENDERING = ("system_prompt", "template_arg", "raw_prompts")
+"""The chat template itself is saved with the weights."""
+SAMPLING = ("max_new_tokens", "top_p", "top_k", "stop")
+
+
+@dataclass(frozen=True)
+class Target:
+    model: str
+    run: Run | None = None
+    step: int | None = None
+    method: str | None = None
+    recorded: dict[str, Any] = field(default_factory=dict)
+    """The run's settings."""
+
+    @property
+    def base(self) -> str | None:
+        """The model that the run started from."""
+        return self.recorded.get("model")
+
+    @property
+    def was_sampled(self) -> bool:
+        """Whether the run's own data are prompts."""
+        return "max_new_tokens" in self.recorded
+
+    def for_base(self, settings: "Sampled") -> "Sampled":
+        """The base is prompted in the run's template too, while its file is there."""
+        template = settings.chat_template or self.recorded.get("chat_template")
+        if template and not Path(template).is_file():
+            template = str(Path(self.model, "chat_template.jinja"))
+        return settings.model_copy(update={"model": self.base, "chat_template": template})
+
+    def __str__(self) -> str:
+        return f"{self.run.folder}{f', step {self.step}' * bool(self.step)}" if self.run else self.model
+
+    def to_sample(self, given: dict[str, Any], inherited: tuple[str, ...] = ()) -> "Sampled":
+        """Settings under which the model is prompted as it was trained, but for those `given`."""
+        if self.method == "reward-model":
+            raise InputError(f"{self} is a reward model and writes no text. Use --reward model:{self.model}.")
+        names = (*RENDERING, *SAMPLING, *inherited)
+        values = {name: value for name, value in self.recorded.items() if name in names}
+        if given.get("reward"):
+            values.pop("reward_weights", None)
+        values |= {name: value for name, value in given.items() if value is not None}
+        if lost := list(filter(is_unnamed, values.get("reward", []))):
+            raise InputError(f"The run's reward {lost[0]} has no import path. Give --reward file.py:name.")
+        return Sampled(model=self.model, out="", **values)
+
+
+class Sampled(OnlineSettings):
+    """What sampling from a model takes, with or without a reward. Nothing is trained or written."""
+
+    reward: list[Any] = []  # noqa: RUF012 (pydantic copies it)
+
+
+def find_target(name: str, which: Which) -> Target:
+    """`name` is a run's folder, one of the models in it, or any other model."""
+    path = Path(name)
+    is_inside = path.name == "final" or path.name.startswith("checkpoint-")
+    run = Run(path.parent if is_inside else path)
+    if not (path.is_dir() and config_path(run).is_file()):
+        return Target(name)
+    method, recorded = recorded_values(run)
+    saved = checkpoints(run)
+    if not is_inside:
+        path = (run.best if which == "best" else saved.get(max(saved, default=0))) or run.final
+    if not path.is_dir():
+        raise InputError(f"{run.folder} has saved no weights yet. Go on with: burnish resume {run.folder}")
+    step = next((step for step, each in saved.items() if each == path), None)
+    if step and (damage := find_damage(path)):
+        raise InputError(f"{path} is damaged: {damage}. Delete it, and another checkpoint is taken.")
+    # final/ is that of the last planned end, which an extended run may have passed.
+    state = TrainerState(**json.loads((run.folder / STATE).read_bytes())) if step is None else None
+    step = state.global_step if state and state.global_step == state.max_steps else step
+    return Target(str(path), run, step, method, recorded)

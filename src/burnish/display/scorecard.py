@@ -1,0 +1,47 @@
+"""What `burnish eval` prints."""
+
+from typing import Any
+
+from burnish.display.text import figure, inert
+
+REMARKS = {
+    "completions/clipped_ratio": "{:.0%} of its answers were cut off by --max-new-tokens.",
+    "reward_failures": "A reward failed on {:.0f} of its answers, which are left out.",
+    "skipped_rows": "{:.0f} rows could not be used.",
+}
+
+
+def render_scorecard(card: dict[str, Any]) -> str:
+    base, changes = card.get("base"), card.get("change", {})
+    sides = {"model": card} | ({"base": base} if base else {})
+    lines = [f"{title:<7}{inert(side['model'])}" for title, side in sides.items()]
+    each = f"{card['samples']} samples each" if card["samples"] > 1 else "one answer each"
+    mark = f"A pass is {card['pass_mark']:g} or more from the reward '{inert(card['pass_reward'])}'."
+    lines += [f"{card['rows']} rows, {each}. {mark}", ""]
+
+    rows = [["", *(f"{title} (95% interval)" for title in sides), *["change, row by row"] * bool(base)]]
+    for name in card["measures"]:
+        cells = [_interval(side["measures"].get(name), card["rows"]) for side in sides.values()]
+        rows.append([name, *cells, *[_interval(changes.get(name), card["rows"], signed=True)] * bool(base)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines += ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+    notes = [
+        f"The {title}: {remark.format(value)}"
+        for title, side in sides.items()
+        for key, remark in REMARKS.items()
+        if (value := side["metrics"].get(key))
+    ]
+    if change := changes.get("reward"):
+        notes.insert(0, f"Against its base: {change['verdict'].lower()}.")
+    return "\n".join([*lines, *[""] * bool(notes), *notes])
+
+
+def _interval(measure: dict[str, Any] | None, rows: int, signed: bool = False) -> str:
+    if measure is None:
+        return "-"
+    spread = (
+        "no spread" if measure["low"] is None else f"{figure(measure['low'])} to {figure(measure['high'])}"
+    )
+    fewer = f", {measure['rows']} rows" * (measure["rows"] < rows)
+    return f"{'+' * (signed and measure['mean'] >= 0)}{figure(measure['mean'])} ({spread}{fewer})"

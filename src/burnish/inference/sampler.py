@@ -1,0 +1,35 @@
+"""A frozen model behind the same data, rendering, sampling and rewards that training uses."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from burnish.config.target import Sampled
+from burnish.groups import Batch
+from burnish.methods.online import OnlineMethod
+from burnish.model.device import keep_freed_memory
+from burnish.training.job import Job
+from burnish.training.launch import prepared
+from burnish.training.models import Models
+
+
+class Sampler(OnlineMethod[Sampled]):
+    trains = False
+
+    def load_policy(self, models: Models) -> None:
+        self.policy = models.for_sampling(self.settings.model)
+        self.backbone = self.policy.backbone
+
+    def loss(self, batch: Batch) -> Tensor:
+        raise TypeError("A sampler is not trained.")
+
+
+@contextlib.contextmanager
+def opened(settings: Sampled) -> Iterator[tuple[Sampler, Job]]:
+    job = prepared(settings, Sampler)
+    assert isinstance(job.method, Sampler)
+    keep_freed_memory()
+    with contextlib.closing(job.method):
+        job.method.load(Models(job.settings))
+        yield job.method, job

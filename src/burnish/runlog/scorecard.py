@@ -1,0 +1,85 @@
+"""Mean reward and pass@k with their 95% intervals, for a model alone or against another on the same rows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.runlog.estimate import Estimate, RowScore, estimate, paired_change, verdict_on
+
+Z = 1.96
+
+Rows = list[list[float]]
+"""For each row, the values of those of its samples that got one."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    model: str
+    totals: Rows
+    by_name: dict[str, Rows]
+    metrics: dict[str, float]
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a pass (Chen et al., 2021)."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def wilson(share: float, rows: int) -> tuple[float, float]:
+    """Unlike mean ± error, it stays honest at 0 and 1. For rows that are shares themselves it is wide."""
+    centre, spread = (
+        share + Z**2 / (2 * rows),
+        Z * math.sqrt(share * (1 - share) / rows + (Z / (2 * rows)) ** 2),
+    )
+    return max((centre - spread) / (1 + Z**2 / rows), 0.0), min((centre + spread) / (1 + Z**2 / rows), 1.0)
+
+
+def scorecard(answers: Answers, base: Answers | None, samples: int, pass_mark: float) -> dict[str, Any]:
+    """A pass goes by the first reward alone, or a bonus for form would pass a wrong answer."""
+    ours = _row_scores(answers, samples, pass_mark)
+    card: dict[str, Any] = {"rows": len(answers.totals), "samples": samples}
+    card |= {"pass_reward": next(iter(answers.by_name)), "pass_mark": pass_mark} | _alone(answers, ours)
+    if base:
+        theirs = _row_scores(base, samples, pass_mark)
+        card["base"] = _alone(base, theirs)
+        card["change"] = {name: each for name in ours if (each := _change(theirs[name], ours[name]))}
+    return card
+
+
+def _rewards(answers: Answers) -> dict[str, Rows]:
+    parts = answers.by_name if len(answers.by_name) > 1 else {}
+    return {"reward": answers.totals} | {f"rewards/{name}": rows for name, rows in parts.items()}
+
+
+def _row_scores(answers: Answers, samples: int, pass_mark: float) -> dict[str, list[RowScore]]:
+    scores: dict[str, list[RowScore]] = {
+        name: [(sum(row), len(row)) for row in rows] for name, rows in _rewards(answers).items()
+    }
+    counts = [
+        (len(row), sum(each >= pass_mark for each in row)) for row in next(iter(answers.by_name.values()))
+    ]
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        scores[f"pass@{k}"] = [(pass_at(k, n, passed), 1) if n >= k else (0, 0) for n, passed in counts]
+    return scores
+
+
+def _alone(answers: Answers, scores: dict[str, list[RowScore]]) -> dict[str, Any]:
+    measures, rewards = {}, _rewards(answers)
+    for name, rows in scores.items():
+        if found := estimate(rows):
+            measures[name] = _measure(found)
+            if {each for row in rewards.get(name, []) for each in row} <= {0, 1}:
+                measures[name] |= zip(("low", "high"), wilson(found.mean, found.rows), strict=True)
+    return {"model": answers.model, "measures": measures, "metrics": answers.metrics}
+
+
+def _change(before: Sequence[RowScore], after: Sequence[RowScore]) -> dict[str, Any] | None:
+    paired = paired_change(before, after)
+    return paired and _measure(paired[0]) | {"verdict": verdict_on(*paired, higher_is_better=True)}
+
+
+def _measure(found: Estimate) -> dict[str, Any]:
+    """With no spread to go by, an interval would claim a certainty that a few rows cannot give."""
+    low, high = (found.mean - found.margin, found.mean + found.margin) if found.stderr else (None, None)
+    return {"mean": found.mean, "low": low, "high": high, "rows": found.rows}
