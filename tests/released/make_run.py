@@ -29,7 +29,7 @@ if __name__ == "__main__":
     run = burnish.train(
         burnish.PPO(model="model", data=data, eval=held_out, steps=2, out="run", device="cpu", **settings)
     )
-    for name in (".lock", "report.html"):
+    for name in (".lock", "report.html", "checkpoint-2/manifest.json"):
         (run.folder / name).unlink(missing_ok=True)
     for path in run.folder.rglob("config.toml"):
         path.write_text(path.read_text().replace(f"{home}/", ""))

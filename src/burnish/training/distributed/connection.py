@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from torch import distributed
-from torch.distributed.distributed_c10d import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from burnish.errors import BurnishError
