@@ -1,10 +1,12 @@
 """The `burnish` command. A command's module is imported only when that command is chosen."""
 
+import contextlib
+import gc
 import io
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from cyclopts import App, CycloptsError
 
@@ -41,7 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         known = ["--help" if each == ALL_FLAGS else each for each in arguments]  # A command knows only this.
-        return build_app(show_all=ALL_FLAGS in arguments)(known) or 0
+        with _without_collecting() if {"--help", "-h"} & {*known} else contextlib.nullcontext():
+            return build_app(show_all=ALL_FLAGS in arguments)(known) or 0
     except CycloptsError as error:
         return _fail(InputError(str(error)))
     except BurnishError as error:
@@ -70,6 +73,17 @@ def build_app(show_all: bool = False) -> App:
         more = {} if home.startswith("train:") else {"help_epilogue": example_of(name)}
         app.command(f"burnish.cli.{home}", name=name, help=summary, sort_key=order, **more)
     return app
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Help is mostly imports, and collecting garbage during them and at exit finds none."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _fail(error: BurnishError) -> int:

@@ -40,6 +40,7 @@ def with_flags(settings: type[Settings], action: Callable[..., Any]) -> Callable
 def training_app(settings: type[Settings], action: Callable[..., Any]) -> App:
     return App(
         name=settings.method,
+        usage=f"burnish {settings.method} [OPTIONS]",  # Deriving it would read every flag once more.
         help_epilogue=f"{ALL_FLAGS} describes every flag. {example_of(settings.method)}",
         default_command=with_flags(settings, action),
     )

@@ -12,9 +12,11 @@ from transformers import PreTrainedModel
 
 from burnish.model import adapters, hub
 from burnish.training.distributed import processes
-from burnish.training.distributed.slices import PIECE_BYTES, is_sharded, whole_pieces
+from burnish.training.distributed.slices import is_sharded, whole_pieces
 
 WEIGHTS = "model.safetensors"
+# Writing a file may hold up every thread, the heartbeat too.
+LARGEST_FILE = "2GB"
 
 
 def save_module(module: Any, path: Path) -> None:
@@ -28,7 +30,7 @@ def save_module(module: Any, path: Path) -> None:
         elif any(map(is_sharded, module.parameters())):
             _save_in_pieces(module, path)
         else:
-            processes.first(lambda: module.save_pretrained(path, max_shard_size=2 * PIECE_BYTES))
+            processes.first(lambda: module.save_pretrained(path, max_shard_size=LARGEST_FILE))
 
 
 def _save_in_pieces(module: Any, folder: Path) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from burnish import launcher
 
 # Writing one file cannot be interrupted, and needs all of it in main memory.
-PIECE_BYTES = 2**30
+PIECE_BYTES = 2**28
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -37,11 +37,16 @@ def own_slice(whole: Tensor) -> Tensor:
 
 @torch.no_grad()
 def whole_pieces(tensors: dict[str, Any]) -> Iterator[dict[str, Tensor]]:
-    """Every process must read this to its end. A piece is emptied when the next is asked for."""
+    """Every process must read this to its end, and only the first's pieces hold anything.
+
+    A piece is emptied when the next is asked for.
+    """
     piece, size = dict[str, Tensor](), 0
     for number, (name, tensor) in enumerate(tensors.items(), 1):
-        piece[name] = (tensor.full_tensor().cpu() if is_sharded(tensor) else tensor).contiguous()
-        size += piece[name].nbytes
+        whole = tensor.full_tensor() if is_sharded(tensor) else tensor
+        size += whole.nbytes
+        if launcher.rank() == 0:
+            piece[name] = whole.cpu().contiguous()
         if size >= PIECE_BYTES or number == len(tensors):
             yield piece
             piece.clear()
