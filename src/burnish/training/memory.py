@@ -152,7 +152,9 @@ class Footprint:
 
     @property
     def _token_bytes(self) -> int:
-        return self.number_bytes * sum(each.layer_edges for each in self.trained)
+        # Measured: an adapter's temporaries leave holes in glibc's heap, about as large as what is kept.
+        holes = 2 if self.lora_rank and self.on_cpu else 1
+        return holes * self.number_bytes * sum(each.layer_edges for each in self.trained)
 
     def _frozen_bytes(self, size: Size) -> int:
         is_compact = self.on_cpu and size.is_published_narrow and kernel_name() != "torch"
