@@ -61,7 +61,7 @@ def test_default_budgets_fit_the_device(four_billion, gigabytes, shards):
 
 def test_what_would_fit_is_named(four_billion):
     assert shortfall(four_billion, 141 * GB, 1) is None
-    advice = shortfall(four_billion, 42 * GB, 1)
+    advice = shortfall(four_billion, 45 * GB, 1)
     assert "--lora-rank 16" in advice and "--shard on 2 devices" in advice
     assert "smaller model" in shortfall(four_billion, 2 * GB, 1)
 

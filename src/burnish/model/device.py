@@ -79,7 +79,7 @@ def pick_dtype(name: str, device: torch.device) -> str:
 
 
 def return_freed_memory() -> None:
-    """Weights load on other threads, whose freed memory glibc would keep from the thread that trains."""
+    """glibc keeps what loading threads have freed, and the holes that gathered weights leave."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -140,7 +140,8 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
         log.warning("A step has %d rows for %d processes, so some idle.", settings.batch_size, count)
     if problem := _shortfall(job):
         log.warning("%s", problem)
-    keep_freed_memory()
+    if job.footprint.shards == 1:  # FSDP's buffers come and go, and would leave a kept heap full of holes.
+        keep_freed_memory()
     models = Models(settings, start.folder if start else None)
     with contextlib.closing(job.method):
         with seeded(settings.seed):

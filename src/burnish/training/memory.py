@@ -104,12 +104,12 @@ class Footprint:
         policy, tokens = self.trained[0], min(self.token_budget, self.step_tokens)
         chunk = head.CPU_CHUNK_LOGITS if self.on_cpu else head.DEVICE_CHUNK_LOGITS
         logits = min(tokens * policy.vocabulary, head.KEPT_LOGITS) + min(tokens * policy.vocabulary, chunk)
-        # The embeddings, and two layers, are whole while they are used, and so are their gradients.
+        # The embeddings, and two layers, are whole while they are used, as are their gradients and buffers.
         outside = policy.outside_layers + 2 * policy.largest_layer
         return {
             "gradients": 4 * self._trainable / self.shards,
             "activations": tokens * self._token_bytes + 4 * logits,
-            "layers in use": (2 * self.number_bytes + 4) * outside * (self.shards > 1),
+            "layers in use": (3 * self.number_bytes + 8) * outside * (self.shards > 1),
             "narrow copy": self._narrow_copy,
         }
 

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from burnish.model.device import return_freed_memory
 from burnish.training.distributed import processes
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
@@ -50,7 +51,9 @@ class Shards:
         self._use(self._sharding_hooks)
         for unit in self._units:
             unit.reshard()
+        return_freed_memory()
         yield
+        return_freed_memory()
         self.gather()
 
     def _hooks(self) -> list[dict[str, Any]]:
