@@ -16,7 +16,7 @@ test: $(VENV)/.dev
 
 # The oldest transformers that pyproject.toml allows, in front of the pinned one.
 test-oldest: $(VENV)/.dev
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/oldest 'transformers==5.17.0'
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/oldest 'transformers==5.17.0' 'huggingface-hub<2'
 	PYTHONPATH=$(abspath $(VENV)/oldest) $(MAKE) test
 
 lint: $(VENV)/.dev

@@ -110,3 +110,4 @@ def test_a_run_that_never_fits_halts_with_advice(tiny_model, tmp_path):
         pytest.raises(burnish.BurnishError, match=r"Memory ran out, even with .* --lora-rank"),
     ):
         grpo(tiny_model, tmp_path)
+    assert burnish.resume(tmp_path).final.is_dir()

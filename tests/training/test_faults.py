@@ -80,7 +80,7 @@ def test_rewards_that_keep_failing_halt_the_run_saved(tiny_model, tmp_path):
     assert [row["reward_failures"] for row in run.history] == [0, 0, 12, 12, 0, 0, 0, 0, 0]
 
 
-@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_a_crash_inside_a_step_saves_the_one_before(error, tiny_model, tmp_path):
     real = GRPOMethod.loss
 
