@@ -15,9 +15,10 @@ test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 $(FLAGS)
 
 # The oldest transformers that pyproject.toml allows, in front of the pinned one.
+# The pinned hub client registers a pytest plugin that the older one lacks.
 test-oldest: $(VENV)/.dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/oldest 'transformers==5.17.0' 'huggingface-hub<2'
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(MAKE) test
+	PYTHONPATH=$(abspath $(VENV)/oldest) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_PLUGINS=xdist.plugin $(MAKE) test
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
