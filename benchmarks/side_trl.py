@@ -13,6 +13,12 @@ from transformers import TrainerCallback
 MICRO_BATCH = 4
 """Sequences in one forward and backward pass."""
 FP32 = {"dtype": "float32"}
+# Older versions of transformers know only the second name.
+CHECKPOINTING = next(
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if name in trl.GRPOConfig.__dataclass_fields__
+)
 
 
 class Stopwatch(TrainerCallback):
@@ -128,7 +134,7 @@ def run(job, out):
         "lr_scheduler_type": "constant",
         "use_cpu": settings["device"] == "cpu",
         "bf16": settings["dtype"] == "bfloat16",
-        "activation_checkpointing": False,
+        CHECKPOINTING: False,
         "model_init_kwargs": dict(FP32),
         "logging_steps": 1,
         "save_strategy": "no",

@@ -141,6 +141,8 @@ def test_the_page_for_trl_users_names_real_options():
     }
     for name in ("GRPO", "DPO", "SFT", "Reward", "RLOO", "Distillation"):
         theirs |= getattr(trl, f"{name}Config").__dataclass_fields__.keys()
+    if "gradient_checkpointing" in theirs:  # Its name under older versions of transformers.
+        theirs.add("activation_checkpointing")
     ours = {name.replace("_", "-") for each in SETTINGS.values() for name in each.model_fields}
     for left, right in re.findall(
         r"(?m)^\| (`[a-z].*?) \| (.*?) \|$", (ROOT / "docs/from-trl.md").read_text()
