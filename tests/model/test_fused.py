@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from architectures import assert_same_gradients, build, gradients, random_groups, stock_logps
@@ -140,6 +141,32 @@ def test_only_layers_that_compute_the_same_are_fused(model_type, names):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
     (actual.sum() + expected.sum()).backward()
     assert_same_gradients(gradients(model.module), gradients(stock))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_rslora": True}, {"use_dora": True}, {"lora_dropout": 0.5}], ids=str
+)
+@pytest.mark.parametrize("mode", ["eval", "train", "disabled", "merged", "two adapters"])
+def test_lora_layers_compute_what_peft_s_do(options, mode):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
+    stock, ids = peft.get_peft_model(build("qwen2"), config), torch.randint(3, 99, (2, 5))
+    if mode == "two adapters":
+        stock.add_adapter("other", config)
+        stock.base_model.set_adapter(["default", "other"])
+    elif mode == "merged":
+        stock.merge_adapter()
+    model, results = copy.deepcopy(stock), []
+    accelerate(model)
+    assert "Linear" in fused_layers(model)
+    for each in (model, stock):
+        each.train(mode == "train").requires_grad_()
+        if mode == "disabled":
+            each.disable_adapter_layers()
+        torch.manual_seed(0)
+        results.append(each(ids, labels=ids))
+        results[-1].loss.backward()
+    torch.testing.assert_close(results[0].logits, results[1].logits, atol=1e-4, rtol=1e-4)
+    assert_same_gradients(gradients(model), gradients(stock))
 
 
 def test_fused_layers_serve_what_the_kernel_does_not_take():

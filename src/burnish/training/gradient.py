@@ -13,7 +13,7 @@ from burnish.training.sharing import SMALLEST_BUDGET, is_out_of_memory, metrics_
 
 
 def accumulate(method: Method[Any], groups: list[Group], count: float, clear: Callable[[], None]) -> float:
-    """Returns the loss. `clear` drops what an attempt that ran out of memory has left."""
+    """Returns the loss. `clear` starts each attempt, and drops what one that ran out of memory has left."""
 
     def work(share: list[Group]) -> float:
         clear()

@@ -219,7 +219,7 @@ class Trainer:
             if shards:
                 loss = accumulate_sharded(method, groups, count, shards.root, self.record.amend_alone)
             else:
-                loss = accumulate(method, groups, count, self.optimizer.clear_gradients)
+                loss = accumulate(method, groups, count, self.optimizer.start_gradients)
         if launcher.count() > 1:
             with method.timer.phase("gradient_sync"):
                 self.optimizer.sum_gradients()

@@ -18,7 +18,7 @@ GB = 1e9
 RUNTIME = 0.6 * GB
 USABLE_SHARE = 0.85
 # Larger micro-batches are no faster a token.
-CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 640, 8192, 128
+CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
 
 
@@ -152,9 +152,7 @@ class Footprint:
 
     @property
     def _token_bytes(self) -> int:
-        # Measured: an adapter's temporaries leave holes in glibc's heap, about as large as what is kept.
-        holes = 2 if self.lora_rank and self.on_cpu else 1
-        return holes * self.number_bytes * sum(each.layer_edges for each in self.trained)
+        return self.number_bytes * sum(each.layer_edges for each in self.trained)
 
     def _frozen_bytes(self, size: Size) -> int:
         is_compact = self.on_cpu and size.is_published_narrow and kernel_name() != "torch"

@@ -90,6 +90,13 @@ class Optimizer:
         for parameter in (*self._parameters.values(), *self._whole.values()):
             parameter.grad = None
 
+    def start_gradients(self) -> None:
+        """On a CPU they get their memory now. Made amid a backward pass, they would fragment the heap."""
+        self.clear_gradients()
+        for parameter in self._parameters.values():
+            if parameter.is_cpu:
+                parameter.grad = torch.zeros_like(parameter)
+
     def state(self) -> dict[str, Tensor]:
         return {
             f"{name}/{key}": value if key == "step" else as_part_of(self._whole[name], value)

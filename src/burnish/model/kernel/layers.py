@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import pytorch_utils
 
 from burnish.model.kernel.products import linear
-from burnish.model.kernel.stand_ins import fuse, is_stand_in
+from burnish.model.kernel.stand_ins import fuse, fuse_adapter, is_stand_in
 
 
 # These keep their parents' names, which libraries match on and a printed model shows.
@@ -61,6 +61,7 @@ def accelerate(module: nn.Module) -> None:
     """Makes each layer under `module` that the kernel knows call it, unless it has its own forward."""
     for layer in module.modules():
         fuse(layer)
+        fuse_adapter(layer)
         for stock, replacement in _REPLACEMENTS.items():
             if type(layer).forward is not stock.forward or "forward" in vars(layer):
                 continue

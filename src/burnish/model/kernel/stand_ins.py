@@ -1,6 +1,7 @@
-"""Gives a model's norms, gated MLPs and rotary embeddings a fused forward.
+"""Gives a model's norms, gated MLPs, rotary embeddings and LoRA layers a fused forward.
 
-A layer is recognised by what it computes on a probe, so that one which only looks alike keeps its own code.
+A layer of transformers is recognised by what it computes on a probe, so that one which only looks alike
+keeps its own code.
 """
 
 import contextlib
@@ -29,6 +30,12 @@ def fuse(layer: nn.Module) -> None:
     ):
         with contextlib.suppress(Exception):  # A layer that cannot take the probe is of another kind.
             layer.__class__ = next(_recognise(layer), stock)
+
+
+def fuse_adapter(layer: nn.Module) -> None:
+    stock = type(layer)
+    if (stock.__module__, stock.__name__) == ("peft.tuners.lora.layer", "Linear"):
+        layer.__class__ = _adapter_class(stock)
 
 
 def is_stand_in(layer: nn.Module) -> bool:
@@ -73,6 +80,23 @@ def _norm_class(stock: Any, offset: float, epsilon: float) -> type:
             if fused.takes_norm(x, weight)
             else stock.forward(self, x)
         )
+
+    return _named_as(stock, forward)
+
+
+@functools.cache
+def _adapter_class(stock: Any) -> type:
+    """Plain LoRA, added in place. peft's three temporaries a layer leave as many holes in the heap."""
+
+    def forward(self: Any, x: Tensor, *more: Any, **options: Any) -> Tensor:
+        names = self.active_adapters
+        is_special = more or options or self.training or self.merged or self.disable_adapters
+        if is_special or self.lora_variant or len(names) != 1 or names[0] not in self.lora_A:
+            return stock.forward(self, x, *more, **options)
+        down, up = self.lora_A[names[0]], self.lora_B[names[0]]
+        if not cpu.takes(x, down.weight, multiple=1):
+            return stock.forward(self, x)
+        return self.base_layer(x).add_(up(down(x)), alpha=self.scaling[names[0]])
 
     return _named_as(stock, forward)
 
