@@ -279,3 +279,18 @@ print(kernel_name(), linear(x, x).sum().item(), matmul(x, x.T, torch.ones(2, 2))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["torch", "12.0", "16.0"]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(128, 33, 208), (135, 1283, 512), (301, 641, 16)])
+def test_tall_forward_products(calls, monkeypatch, threads, rows, depth, columns):
+    x, weight = matrix(rows, depth, "sliced rows"), matrix(columns, depth, "sliced rows")
+    expected = matmul(x, weight.T)
+    assert_close(expected, x.double() @ weight.double().T)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    assert torch.equal(matmul(x, weight.T), expected)
+    assert_close(matmul(x, weight.T, out=torch.ones(rows, columns)), expected + 1)
+    monkeypatch.setattr(cpu, "max_rows", 127)
+    calls.clear()
+    assert_close(linear(x, weight), expected)
+    assert bool(calls) == (cpu.lanes == 16 and columns >= 96 * threads)

@@ -17,7 +17,7 @@ except ImportError:
     max_rows = 0
 else:
     lanes = native.lanes()
-    # torch's BLAS nears the CPU's peak on tall products, except on AMD.
+    # torch's BLAS nears the CPU's peak on tall products, except on AMD. See also `products._beats_blas`.
     max_rows = sys.maxsize if native.is_amd() else 127
 
 __all__ = ["apply", "call", "is_plain", "is_usable", "kernel_name", "lanes", "max_rows", "native", "takes"]

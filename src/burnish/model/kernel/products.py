@@ -93,7 +93,7 @@ def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The forward product of a contiguous `x`. The result is no view, so callers may change it in place."""
     columns, depth = weight.shape
-    if x.numel() // depth > cpu.max_rows:
+    if x.numel() // depth > cpu.max_rows and not _beats_blas(weight):
         y = x.new_empty(*x.shape[:-1], columns)
         torch.mm(x.view(-1, depth), weight.T, out=y.view(-1, columns))
         return y if bias is None else y.add_(bias)
@@ -105,6 +105,13 @@ def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x.data_ptr(), depth, 1, weight.data_ptr(), depth_stride, column_stride, y.data_ptr(), columns, False,
     )  # fmt: skip
     return y if bias is None else y.add_(bias)
+
+
+def _beats_blas(weight: Tensor) -> bool:
+    """Whether gemm_tall.h takes the forward product, with a whole block of columns for each thread."""
+    columns = len(weight)
+    is_wide = columns % 16 == 0 and columns >= 96 * torch.get_num_threads()
+    return cpu.lanes == 16 and is_wide and weight.stride(1) == 1
 
 
 class _Linear(torch.autograd.Function):

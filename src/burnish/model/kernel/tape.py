@@ -50,6 +50,8 @@ class Tape(TorchDispatchMode):
             return result
         if not isinstance(result, Tensor) or not _UNREPEATABLE.isdisjoint(func.tags):
             self.is_playable = False
+        elif func is torch.ops.aten.add.Tensor:  # A layer's two residuals, which need no copy.
+            self._calls.append(partial(torch.add, *args, **(kwargs or {}), out=result))
         else:
             self._calls.append(call if func._schema.is_mutable else lambda: result.copy_(call()))
         return result

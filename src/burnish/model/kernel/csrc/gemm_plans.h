@@ -11,6 +11,7 @@
 #include "gemm_tiles.h"
 #if LANES == 16
 #include "gemm_quads.h"
+#include "gemm_tall.h"
 #endif
 
 enum {
@@ -132,6 +133,7 @@ static TARGET void multiply(Product p, float *scratch) {
     if (column_major_b && p.a.column_stride == 1 && p.rows <= DOT_ROWS) multiply_dots(p);
 #if LANES == 16
     else if (column_major_b && p.a.column_stride == 1 && suits_quads(p)) multiply_quads(p, scratch);
+    else if (column_major_b && p.a.column_stride == 1 && suits_tall(p)) multiply_tall(p);
 #endif
     else if (column_major_b && p.rows <= min(SWAP_ROWS, p.columns)) multiply_swapped(p, scratch);
     else if (p.b.column_stride == 1 && p.rows <= STREAM_ROWS) multiply_streamed(p);
