@@ -149,6 +149,10 @@ def run(job, out):
         callbacks=[stopwatch, evaluator],
         peft_config=lora(settings["lora_rank"]) if "lora_rank" in settings else None,
     )
+    if settings.get("same_noise"):
+        from same_noise import SameNoise  # It imports burnish, which would count in TRL's memory.
+
+        trainer.add_callback(SameNoise(settings))
     trainer.train()
 
     log = [row for row in trainer.state.log_history if "num_tokens" in row]
@@ -162,6 +166,7 @@ def run(job, out):
     return {
         "steps": steps,
         "held_out": evaluator.scores,
+        "training": [(row.get("reward"), row["grad_norm"]) for row in log],
         "peak_gb": peak_gb(settings["device"]),
         "threads": torch.get_num_threads(),
     }
