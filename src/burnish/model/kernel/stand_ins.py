@@ -33,7 +33,7 @@ def fuse(layer: nn.Module) -> None:
 
 
 def fuse_adapter(layer: nn.Module) -> None:
-    stock = type(layer)
+    stock: Any = type(layer)
     if (stock.__module__, stock.__name__) == ("peft.tuners.lora.layer", "Linear"):
         layer.__class__ = _adapter_class(stock)
 
