@@ -25,6 +25,8 @@ class Completion:
     text: str = ""
     reward: float | None = None
     rewards: dict[str, float | None] = field(default_factory=dict)
+    failed: tuple[str, ...] = ()
+    """The rewards that failed on it. It then has the worst score yet."""
     extras: dict[str, object] = field(default_factory=dict)
 
     @property

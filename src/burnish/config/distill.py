@@ -13,6 +13,7 @@ class Distill(OnlineSettings):
 
     method: ClassVar[str] = "distill"
     refused: ClassVar[dict[str, str]] = {"beta": "For a mix of both KLs, use --divergence jsd --jsd-beta."}
+    following: ClassVar[tuple[str, ...]] = ("group_size", "estimator", "eval_temperature")
 
     teacher: Text = option(..., "Main", "The model to learn from. It has the same tokenizer.")
     reward: RewardSpecs = option([], "Objective", "A task reward to mix in, as for grpo. Repeatable.")

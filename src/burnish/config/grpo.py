@@ -21,6 +21,7 @@ class GRPO(OnlineSettings):
     """Raise a reward by comparing several completions of each prompt."""
 
     method: ClassVar[str] = "grpo"
+    following: ClassVar[tuple[str, ...]] = CHOICES
 
     preset: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo"] = option("dapo", "Main", "The variant.")
     kl_coef: float = option(0.0, "Main", "Weight of the KL to the starting model.", ge=0)

@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from burnish.config.options import option
-from burnish.config.settings import Settings
+from burnish.config.options import Numbers, RewardSpecs, flag, option
+from burnish.config.settings import REWARD_TIMEOUT, REWARD_WORKERS, Settings
 
 
 class OfflineSettings(Settings):
@@ -16,7 +16,28 @@ class OfflineSettings(Settings):
         return {"lr_schedule": "linear"}
 
 
-class SFT(OfflineSettings):
+class GradedSettings(OfflineSettings):
+    """With a reward, the model also answers the held-out rows itself."""
+
+    reward: RewardSpecs = option([], "Main", "Grade its own answers to held-out rows, as for grpo. Repeatable.")
+    reward_weights: Numbers = option([], "Evaluation", "One weight for each reward. All 1 if unset.")
+    max_new_tokens: int | None = option(
+        None, "Evaluation", "The cap on such an answer. Twice the longest in the data.", gt=0
+    )
+    reward_workers: int | None = REWARD_WORKERS
+    reward_timeout: float | None = REWARD_TIMEOUT
+
+    @model_validator(mode="after")
+    def _can_grade(self) -> Self:
+        if self.reward and not (self.eval or self.holdout):
+            raise ValueError("--reward grades answers to held-out rows. Add --eval FILE or --holdout 0.1.")
+        for name in ("reward_weights", "max_new_tokens", "reward_workers", "reward_timeout"):
+            if not self.reward and getattr(self, name) not in (None, []):
+                raise ValueError(f"{flag(name)} has no effect without --reward. Add one, or drop it.")
+        return self
+
+
+class SFT(GradedSettings):
     """Teach a model to give the answers in a file."""
 
     method: ClassVar[str] = "sft"
@@ -30,11 +51,12 @@ class RewardModel(OfflineSettings):
     center_coef: float = option(0.0, "Objective", "Weight of a term that pulls the mean score to 0.", ge=0)
 
 
-class DPO(OfflineSettings):
+class DPO(GradedSettings):
     """Make the chosen answer of each pair likelier than the rejected one."""
 
     method: ClassVar[str] = "dpo"
     refused: ClassVar[dict[str, str]] = {"kl_coef": "What holds it near the starting model is --beta."}
+    following: ClassVar[tuple[str, ...]] = ("beta", "sft_coef")
 
     loss: Literal["sigmoid", "ipo", "hinge", "simpo", "orpo"] = option("sigmoid", "Main", "The variant.")
     beta: float = option(0.1, "Main", "Scale of the margin; 2 for simpo.", gt=0)

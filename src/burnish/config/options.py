@@ -31,6 +31,15 @@ def suggestion(word: str, known: Iterable[str], spell: Callable[[str], str] = st
     return f" Did you mean {spell(close[0])}?" if close else ""
 
 
+def override(values: Mapping[str, Any], changes: Mapping[str, Any], **more: Iterable[str]) -> dict[str, Any]:
+    """Apply changes to settings. A new length, reward or task replaces what went with the old one."""
+    displaced = {"steps": ["epochs"], "epochs": ["steps"], "reward": ["reward_weights"], **more}
+    displaced["task"] = ["data", "eval", "reward", "reward_weights"]
+    changed = [name for name, value in changes.items() if name in displaced and value not in (None, values.get(name))]
+    dropped = {key for name in changed for key in displaced[name]}
+    return {key: value for key, value in values.items() if key not in dropped} | dict(changes)
+
+
 def explain(error: ValidationError, known: Iterable[str]) -> str:
     """The first thing wrong, in the words of the command line."""
     problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")

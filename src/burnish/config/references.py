@@ -1,6 +1,7 @@
 """Python objects named by text: `file.py:name` and `package.module:name`."""
 
 import difflib
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -51,6 +52,16 @@ def absolute_reference(reference: str) -> str | None:
     location, name = _split(reference)
     absolute = _location_of(_load_module(location))
     return absolute and f"{absolute}:{name}"
+
+
+def is_installed(file: Path) -> bool:
+    return any(map(file.resolve().is_relative_to, _library_folders()))
+
+
+@functools.cache
+def _library_folders() -> list[Path]:
+    folders = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    return [Path(folder).resolve() for folder in folders]
 
 
 def _split(reference: str) -> tuple[str, str]:
@@ -154,8 +165,7 @@ def _location_of(module: ModuleType) -> str | None:
     path = Path(file).resolve()
     depth = name.count(".") + (path.name == "__init__.py")
     root = path.parents[min(depth, len(path.parents) - 1)]
-    installed = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    if any(root == Path(folder).resolve() for folder in installed):
+    if root in _library_folders():
         return name
     if depth == 0 or root == _import_root(path):
         return str(path)

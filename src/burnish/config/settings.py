@@ -1,5 +1,6 @@
 """The settings that every method has, and those that every sampling method has."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -16,11 +17,23 @@ from burnish.config.options import (
     explain,
     flag,
     option,
+    override,
     suggestion,
 )
 from burnish.errors import InputError
 
 TRACKERS = ("tensorboard", "wandb", "trackio")
+SETTLED = (
+    *("steps", "lr", "eval_every", "best", "lora_rank", "lora_alpha", "max_new_tokens"),
+    *("device", "dtype", "token_budget", "cache_gb"),
+)
+"""What a run works out at its start, from its model, its data and the machine."""
+REWARD_WORKERS = option(
+    None, "Machine", "Processes for Python rewards, or 0. One for files and modules.", ge=0, le=1024
+)
+REWARD_TIMEOUT = option(
+    None, "Machine", "Seconds a reward call may take. 180 a sample, 900 a batch.", gt=0, le=1_000_000
+)
 
 
 class Settings(BaseModel):
@@ -32,6 +45,8 @@ class Settings(BaseModel):
     """The command that takes these settings."""
     refused: ClassVar[dict[str, str]] = {}
     """Settings that other trainers have, and what to use instead."""
+    following: ClassVar[tuple[str, ...]] = ()
+    """Settings whose defaults follow from other settings."""
 
     model: Text = option(..., "Main", "A Hugging Face model's name or folder.")
     data: Source = option(..., "Main", "The training data.")
@@ -41,7 +56,7 @@ class Settings(BaseModel):
     steps: int | None = option(None, "Main", "Batches to train on. One epoch if unset.", gt=0)
     epochs: float | None = option(None, "Main", "The run's length in passes over the data.", gt=0)
     batch_size: int = option(8, "Main", "Rows of data a step.", gt=0)
-    lr: float | None = option(None, "Main", "Peak learning rate. Suits the method if unset.", ge=0)
+    lr: float | None = option(None, "Main", "Peak learning rate. By method and model size if unset.", ge=0)
     lora_rank: int | None = option(None, "Main", "Train a LoRA adapter of this rank, not all weights.", ge=0)
     dry_run: bool = option(False, "Main", "Check everything and show a few samples, but train nothing.")
 
@@ -63,6 +78,7 @@ class Settings(BaseModel):
     best: str | None = option(None, "Evaluation", "The metric that picks the best checkpoint.")
 
     column: Pairs = option({}, "Data", "Read a column under another name: prompt=question. Repeatable.")
+    prompt_template: str | None = option(None, "Data", 'Builds the prompt from columns: "Which intent? {text}".')
     system_prompt: str | None = option(None, "Data", "System message for rows that have none.")
     template_arg: TypedPairs = option({}, "Data", "KEY=VALUE for the chat template. Repeatable.")
     chat_template: Text | None = option(None, "Data", "A Jinja file to use as the chat template.")
@@ -89,6 +105,21 @@ class Settings(BaseModel):
             super().__init__(**self.defaults_for(values) | values)
         except ValidationError as error:
             raise InputError(explain(error, type(self).model_fields)) from None
+        # What `defaults_for` filled in was not given, and must follow when the settings that it came from change.
+        self.__pydantic_fields_set__.intersection_update(name for name in values if values[name] is not None)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Changed settings are checked, and whatever was not given is worked out again."""
+        copy = super().model_copy(deep=deep)
+        given = {name: getattr(copy, name) for name in copy.model_fields_set}
+        return type(self)(**override(given, update)) if update else copy
+
+    def settled(self, **values: Any) -> Self:
+        """With values that burnish has worked out, which do not count as given."""
+        copy = super().model_copy(update=values)
+        changed = {name for name, value in values.items() if value != getattr(self, name)}
+        copy.__pydantic_fields_set__.intersection_update(self.model_fields_set - changed)
+        return copy
 
     @classmethod
     def defaults_for(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -114,8 +145,8 @@ class OnlineSettings(Settings):
     reward: RewardSpecs = option(
         ...,
         "Main",
-        "exact, number, math, regex:P, format, overlong:A:B, file.py:name, classifier:M:L or model:M. "
-        "Repeatable.",
+        "exact, number, choice, math, regex:P, format, overlong:A:B, file.py:name, classifier:M:L or "
+        "model:M. Repeatable.",
         min_length=1,
     )
     task: str | None = option(None, "Main", "A reasoning-gym task, as --data, --eval and --reward in one.")
@@ -138,12 +169,8 @@ class OnlineSettings(Settings):
     eval_temperature: float = option(0.0, "Evaluation", "0 takes the likeliest token.", ge=0)
     eval_samples: int = option(1, "Evaluation", "Completions for each held-out prompt.", gt=0)
 
-    reward_workers: int | None = option(
-        None, "Machine", "Processes for Python rewards, or 0. One for files and modules.", ge=0, le=1024
-    )
-    reward_timeout: float | None = option(
-        None, "Machine", "Seconds a reward call may take. 180 a sample, 900 a batch.", gt=0, le=1_000_000
-    )
+    reward_workers: int | None = REWARD_WORKERS
+    reward_timeout: float | None = REWARD_TIMEOUT
 
     def __init__(self, **values: Any) -> None:
         if task := values.get("task"):

@@ -11,7 +11,8 @@ from burnish.data.messages import parse_message_list as parsed
 Record = Mapping[str, Any]
 
 # The names by which a header, a sheet or a list of rows is known to be in one of these layouts.
-DIALECT_COLUMNS = ("conversations", "conversation", "instruction")
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
+DIALECT_COLUMNS = (*CHAT_COLUMNS, "instruction")
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ def derive_columns(found: Collection[str], accepted: Collection[str]) -> dict[st
     names = {loose(column): column for column in found}
     system = names.get("system")
     derived = {}
-    if turns := names.get("conversations") or names.get("conversation"):
+    chat = None if "messages" in accepted else names.get("messages")
+    if turns := names.get("conversations") or names.get("conversation") or chat:
 
         def messages(record: Record) -> list[Message]:
             return _with_system(conversation(parsed(record[turns])), _text(record, system))
@@ -39,6 +41,8 @@ def derive_columns(found: Collection[str], accepted: Collection[str]) -> dict[st
         derived["prompt"] = Derived(instruction, lambda record: _alpaca_prompt(record, names))
         if output := names.get("output") or names.get("response"):
             derived["completion"] = Derived(output, lambda record: record[output])
+    elif "rejected" not in accepted and "messages" not in accepted and (chosen := names.get("chosen")):
+        derived["prompt"] = Derived(chosen, lambda record: before_last_reply(conversation(parsed(record[chosen]))))
     return {column: each for column, each in derived.items() if column in accepted}
 
 

@@ -3,22 +3,27 @@
 import json
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.data.columns import listed, match_columns, missing_column
-from burnish.data.dialects import DIALECT_COLUMNS, Derived, derive_columns
+from burnish.data.answers import TARGET_COLUMNS, target_of
+from burnish.data.columns import listed, loose, match_columns, missing_column
+from burnish.data.dialects import CHAT_COLUMNS, DIALECT_COLUMNS, Derived, derive_columns
 from burnish.data.identity import prompt_hash
 from burnish.data.limits import check_columns, too_deep
-from burnish.data.messages import CellError, parse_message_list
-from burnish.data.shapes import Layout, Shape
+from burnish.data.messages import CellError, before_last_reply, parse_message_list
+from burnish.data.prompt_template import PromptTemplate
+from burnish.data.shapes import RENDERED_COLUMNS, Layout, Shape
 from burnish.data.sources import Source, open_stream
 from burnish.data.stream import Stream
 from burnish.data.table import RowStore, Table
 from burnish.errors import BurnishError, InputError
 
 logger = logging.getLogger("burnish")
+
+Identity = tuple[Mapping[str, Any], Collection[str]]
+"""The cells and the layout by which a row's prompt is known."""
 
 
 def open_table(
@@ -28,20 +33,23 @@ def open_table(
     renames: Mapping[str, str] = {},
     required: Mapping[str, str] = {},
     name: str | None = None,
+    prompt_template: str | None = None,
 ) -> Table:
     """Read and check every row of a file, a data set, a list of dicts or a `datasets.Dataset`.
 
     `renames` maps a wanted column to the source's name for it. `required` maps further columns that
     must exist to who needs them. `name` stands for the source in messages.
     """
+    template = PromptTemplate(prompt_template, renames) if prompt_template is not None else None
+    required = {**required, **dict.fromkeys(template.columns if template else (), "--prompt-template")}
     wanted = tuple(dict.fromkeys([*shape.columns, *renames, *required]))
     stream = open_stream(source, name, (*wanted, *renames.values(), *DIALECT_COLUMNS))
-    checker = _RowChecker(stream, shape, wanted, renames)
+    checker = _RowChecker(stream, shape, wanted, renames, template)
     store = RowStore(stream.where)
     for number, record in stream.records:
-        cells, layout = checker.check(number, record)
+        cells, identity = checker.check(number, record)
         try:
-            store.append(number, cells, prompt_hash(cells, layout))
+            store.append(number, cells, prompt_hash(*identity))
         except RecursionError:
             raise too_deep(stream.where(number)) from None
         except (ValueError, TypeError) as error:
@@ -54,10 +62,13 @@ def open_table(
     checker.check_renames_agree()
     if not store:
         raise InputError(f"{stream.name} has no rows. Give it at least one.")
+    computed: dict[str, Callable[[Mapping[str, Any]], Any]] = {"prompt": template.fill} if template else {}
+    if "answer" in required and "answer" not in (*checker.columns, *renames) and checker.has_targets:
+        computed["answer"] = target_of
     for column in (*required, *renames):
-        if column not in checker.columns:
+        if column not in checker.columns and (column not in computed or column in renames):
             raise missing_column(column, checker.found, renames, stream.name, required.get(column))
-    return Table(stream.name, tuple(checker.columns), store, range(len(store)))
+    return Table(stream.name, tuple(checker.columns), store, range(len(store)), computed)
 
 
 @dataclass(frozen=True)
@@ -73,14 +84,29 @@ class _RowChecker:
     """Renames and normalises records, and gathers the column names that they bring."""
 
     def __init__(
-        self, stream: Stream, shape: Shape, wanted: tuple[str, ...], renames: Mapping[str, str]
+        self,
+        stream: Stream,
+        shape: Shape,
+        wanted: tuple[str, ...],
+        renames: Mapping[str, str],
+        template: PromptTemplate | None,
     ) -> None:
         self.found: dict[str, None] = {}
         self.columns: dict[str, None] = {}
-        self._stream, self._shape, self._wanted, self._renames = stream, shape, wanted, renames
+        self._stream, self._renames, self._template = stream, renames, template
+        self._wanted = (*wanted, *RENDERED_COLUMNS)
+        self._shape = shape.having([*renames, "prompt"] if template else renames)
+        self._has_choice = len(self._shape.layouts) > 1
+        # The columns of a layout that the user has ruled out must not be taken for the row's.
+        self._ruled_out = set(shape.columns) - {"text", *self._shape.columns, *(template.columns if template else ())}
+        self._prompt_is_whole_chat = loose(renames.get("prompt", "")) in CHAT_COLUMNS
         self._plans: dict[tuple[str, ...], _Plan] = {}
 
-    def check(self, number: int, record: dict[str, Any]) -> tuple[dict[str, Any], Layout]:
+    @property
+    def has_targets(self) -> bool:
+        return any(column in self.columns for column in TARGET_COLUMNS)
+
+    def check(self, number: int, record: dict[str, Any]) -> tuple[dict[str, Any], Identity]:
         keys = tuple(record)
         if (plan := self._plans.get(keys)) is None:
             plan = self._plans[keys] = self._make_plan(keys, self._stream.where(number))
@@ -93,7 +119,16 @@ class _RowChecker:
             except CellError as error:
                 origin = derived.origin if derived else plan.origins[column]
                 raise InputError(f"{self._stream.where(number)}: column {origin!r} {error}") from None
-        return cells, plan.layout
+        if self._template:
+            try:
+                return cells, ({"prompt": self._template.own_text(cells)}, ["prompt"])
+            except CellError as error:
+                raise InputError(f"{self._stream.where(number)}: column {error}") from None
+        if self._prompt_is_whole_chat and isinstance(cells["prompt"], list):
+            cells["prompt"] = before_last_reply(cells["prompt"])
+        if "text" in plan.layout and self._has_choice:
+            _require_within_text(cells, plan.origins, self._stream.where(number))
+        return cells, (cells, plan.layout)
 
     def check_renames_agree(self) -> None:
         """Refuse a column that is passed over in some rows and stands in for its replacement in others."""
@@ -110,6 +145,7 @@ class _RowChecker:
         self.found.update(dict.fromkeys(keys))
         check_columns(len(self.found), where)
         derived = self._derive(keys, origins)
+        origins = {column: old for column, old in origins.items() if column not in self._ruled_out}
         if "messages" in derived:  # It says all that its origin did, so the row is not kept twice.
             origins = {column: old for column, old in origins.items() if old != derived["messages"].origin}
         if derived and not derived.keys() <= self.columns.keys():
@@ -117,7 +153,12 @@ class _RowChecker:
             logger.info("%s: %s made from %s.", self._stream.name, listed(derived), sources)
         columns = dict.fromkeys([*derived, *origins])
         self.columns.update(columns)
-        layout = self._shape.recognise(columns)
+        layout = self._shape.recognise([*columns, "prompt"] if self._template else columns)
+        if self._template:
+            layout = {column: normalise for column, normalise in layout.items() if column != "prompt"}
+            for column in self._template.columns:
+                if column not in columns:
+                    raise missing_column(column, keys, self._renames, where, "--prompt-template")
         if missing := [column for column in layout if column not in columns]:
             lacking = [column for column in missing if column != "prompt"] or missing
             error = missing_column(lacking[0], keys, self._renames, where)
@@ -132,7 +173,21 @@ class _RowChecker:
             return {}
         derived = {name: each for name, each in derive_columns(keys, accepted).items() if name not in origins}
         layout = self._shape.recognise([*derived, *origins])
-        return {column: each for column, each in derived.items() if column in layout}
+        return {
+            column: each
+            for column, each in derived.items()
+            if column in layout and not (self._template and column == "prompt")
+        }
+
+
+def _require_within_text(cells: Mapping[str, Any], origins: Mapping[str, str], where: str) -> None:
+    """A row that is read as `text` would leave out half of a prompt and its completion."""
+    for column, other in (("prompt", "completion"), ("completion", "prompt")):
+        if cells.get(column) not in (None, "") and str(cells[column]).strip() not in cells["text"]:
+            raise InputError(
+                f"{where} has a {column!r} that training on its 'text' would leave out. If that text is the "
+                f"{other}, add --column {other}={origins['text']}. To train on it alone, add --column text=text."
+            )
 
 
 def _unstorable(cells: Mapping[str, Any], error: Exception, where: str) -> InputError:

@@ -8,6 +8,10 @@ from typing import Any, cast
 Message = dict[str, Any]
 Prompt = str | list[Message]
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# With which OpenAI, Mistral, axolotl, LLaMA-Factory, ms-swift and slime keep a turn out of the loss.
+_TRAINING_KEYS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "step_loss_mask")
+
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _SHAREGPT_ROLES = {
@@ -78,6 +82,15 @@ def before_last_reply(messages: list[Message]) -> list[Message]:
     return messages[:-1] if len(messages) > 1 and messages[-1]["role"] == "assistant" else messages
 
 
+def reasoning_of(message: Message) -> str:
+    """What a message keeps apart from its content as reasoning."""
+    return next((message[key] for key in REASONING_KEYS if message.get(key)), "")
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and all(message.get(key, True) for key in _TRAINING_KEYS)
+
+
 def _message(item: Any, number: int) -> Message:
     if isinstance(item, dict) and item.get("role") is None and isinstance(item.get("from"), str):
         item = _from_sharegpt(item, number)
@@ -87,6 +100,11 @@ def _message(item: Any, number: int) -> Message:
     message = {key: value for key, value in item.items() if value is not None}
     if (role := message["role"].strip().lower()) in _STANDARD_ROLES:
         message["role"] = role
+    elif role in ("human", "gpt", "model"):
+        message["role"] = _SHAREGPT_ROLES[role]
+    if "function_call" in message:
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
+    _check_extras(message, number)
     content = message.get("content", "" if message.get("tool_calls") else None)
     if isinstance(content, list) and all(map(_is_text_part, content)):
         # Most templates would print a list of parts as Python source.
@@ -94,6 +112,21 @@ def _message(item: Any, number: int) -> Message:
     if not isinstance(content, str):
         raise CellError(f"has no text content in message {number}. Write messages as {_EXAMPLE}.")
     return {"role": message["role"]} | message | {"content": content}
+
+
+def _check_extras(message: Message, number: int) -> None:
+    allowed = (0, 1) if message["role"] == "assistant" else (0,)
+    for key in _TRAINING_KEYS:
+        if message.get(key, 0) not in allowed:
+            raise CellError(
+                f"has {key!r}: {message[key]!r:.20} in message {number}. An assistant's turn is trained (1) or "
+                "only context (0), and no other turn is trained. Change or remove it."
+            )
+    for key in REASONING_KEYS:
+        if not isinstance(message.get(key, ""), str):
+            raise CellError(f"has a {key!r} in message {number} that is not text. Change or remove it.")
+    if not isinstance(message.get("tool_calls", []), list):
+        raise CellError(f"has 'tool_calls' in message {number} that are no list. Put them in one.")
 
 
 def _from_sharegpt(item: Message, number: int) -> Message:

@@ -1,23 +1,28 @@
 """From a row's prompt to the ids that the model sees, and from ids back to text."""
 
-import inspect
-from collections.abc import Mapping, Sequence
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-import jinja2
-
+from burnish.data.endings import Endings, find_endings
 from burnish.data.messages import Message, Prompt
+from burnish.data.reasoning import MARKS, is_unfinished, opens_reasoning
 from burnish.data.table import Row
+from burnish.data.template import ANOTHER_TEMPLATE, MARK, QUESTION, Template, Unrenderable, tool_name
 from burnish.data.textfile import open_text
+from burnish.data.turns import prompt_for
 from burnish.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_MARK = "burnish0probe0text"
-_QUESTION: Message = {"role": "user", "content": "Hello"}
 _NO_TEMPLATE = "the tokenizer has no chat template. Give one with --chat-template FILE"
+_TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+_NAMES_A_PART_OF_A_REPLY = re.compile("think|thought|reason|answer|tool|args", re.IGNORECASE)
 
 
 class Renderer:
@@ -36,128 +41,191 @@ class Renderer:
             tokenizer.chat_template = _read_template(Path(chat_template).expanduser())
         self.tokenizer = tokenizer
         self._system_prompt = system_prompt
-        self._template_args = dict(template_args)
         self._has_template = bool(tokenizer.chat_template)
         self.text_is_chat = self._has_template and not raw_prompts
-        self._template_name = f"the chat template {chat_template or 'of the tokenizer'}"
+        name = f"the chat template {chat_template or 'of the tokenizer'}"
+        self._template = Template(tokenizer, name, template_args)
+        # Rows mostly share their variables, and each new template is probed again.
+        self._template_with = lru_cache(64)(
+            lambda variables: Template(tokenizer, name, {**template_args, **json.loads(variables)})
+        )
+        self._flags = ["--system-prompt"] if system_prompt is not None else []
+        self._flags += ["--template-arg"] if template_args else []
 
-        self._check_settings_apply()
-        ends = {tokenizer.eos_token_id}
-        if self._has_template:
-            self._check_template_args()
-            self._check_system_prompt_shows()
-            ends.add(self._end_of_turn_id())
+        self._check_settings()
+        self.endings = find_endings(self._template) if self._has_template else Endings()
+        ends = (tokenizer.eos_token_id, self.endings.answer, self.endings.call)
         self.end_ids: frozenset[int] = frozenset(token for token in ends if token is not None)
 
     def prompt_ids(self, row: Row) -> list[int]:
-        return self.prompt_as_ids(row.columns["prompt"], row.where)
+        return self.prompt_as_ids(row.columns["prompt"], row)
 
-    def prompt_as_ids(self, prompt: Prompt, where: str) -> list[int]:
-        if not isinstance(prompt, str):
-            continued = prompt[-1]["role"] == "assistant"
-            ids = self.chat_ids(prompt, where, opening=not continued, continued=continued)
-        elif self.text_is_chat:
-            ids = self.chat_ids([{"role": "user", "content": prompt}], where, opening=True)
+    def prompt_as_ids(self, prompt: Prompt, row: Row) -> list[int]:
+        if self.is_plain(prompt):
+            ids = self.text_ids(text := self.checked_text(str(prompt), row))
+            # Some tokenizers close every text with the end token, after which nothing is to be written.
+            if len(ids) > 1 and ids[-1] in self.end_ids and ids[-1:] != self.chat_ids(text)[-1:]:
+                ids.pop()
         else:
-            ids = self.text_ids(prompt)
+            with self.reading(row) as template:
+                ids = self.chat_ids(prompt_for(template, self.as_chat(prompt, row)))
         if not ids:
-            raise InputError(f"{where}: the prompt comes to no tokens. Check it and the chat template.")
+            raise InputError(f"{row.where}: the prompt comes to no tokens. Check it and the chat template.")
         return ids
 
+    def is_plain(self, prompt: Prompt) -> bool:
+        """Whether the prompt is text that gets no template."""
+        return isinstance(prompt, str) and (not self.text_is_chat or self.is_templated(prompt))
+
+    def is_templated(self, text: str) -> bool:
+        """Whether the text has been through the chat template already."""
+        starts, reply = self._signs_of_templating
+        return text.lstrip().startswith(starts) and reply in text
+
+    def checked_text(self, text: str, row: Row) -> str:
+        """Text that gets no template, unless something was meant to go into one."""
+        with self._located(row):
+            variables, system = _variables(row), _system(row)
+            tools = [tool_name(tool) for tool in variables.pop("tools", [])]
+            lost = [flag for flag in self._flags if flag != "--system-prompt" or str(self._system_prompt) not in text]
+            lost += ["the column 'system'"] if system and system not in text else []
+            lost += ["the column 'tools'"] if any(name not in text for name in tools) else []
+            lost += ["the column 'chat_template_kwargs'"] if variables and not self.is_templated(text) else []
+            if lost:
+                raise Unrenderable(
+                    f"{lost[0]} has no effect, because this text gets no chat template. "
+                    "Drop it, or give the row as messages."
+                )
+        return text
+
+    def as_chat(self, prompt: Prompt, row: Row) -> list[Message]:
+        """The messages, with the row's system message or else the run's, unless they have their own."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if any(each["role"] == "user" and self.is_templated(each["content"]) for each in messages):
+            raise Unrenderable("a message holds text that is templated already. Give that text as the prompt.")
+        system = _system(row) or self._system_prompt
+        if system is None or any(each["role"] == "system" for each in messages):
+            return messages
+        return [{"role": "system", "content": system}, *messages]
+
+    @contextlib.contextmanager
+    def reading(self, row: Row) -> Iterator[Template]:
+        """The template with the row's variables. What it cannot render is reported with the row's place."""
+        if not self._has_template:
+            raise InputError(f"{row.where}: the prompt is a list of messages, but {_NO_TEMPLATE}, or use text.")
+        with self._located(row):
+            variables = _variables(row)
+            template = self._template_with(json.dumps(variables)) if variables else self._template
+            for problem in filter(None, map(template.unused, variables.keys() - {"tools"})):
+                raise Unrenderable(f"in 'chat_template_kwargs', {problem}")
+            yield template
+
     def decode(self, ids: Sequence[int]) -> str:
-        text = self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return cast(str, text)
+        """Without special tokens, but for those that mark reasoning, an answer or a tool call."""
+        shown = [token for token in ids if token not in self._hidden_ids]
+        return cast(str, self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
+
+    def starts_in_reasoning(self, prompt: Sequence[int], row: Row) -> bool:
+        """Whether a completion of these ids starts inside the reasoning."""
+        given = row.columns["prompt"]
+        if not isinstance(given, str) and given[-1]["role"] == "assistant":
+            return is_unfinished(given[-1]["content"])
+        return opens_reasoning(self.decode(prompt[-24:]))
 
     def text_ids(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, verbose=False)
         # Text that was rendered beforehand already starts with the token that the tokenizer adds.
         if ids[:2] == [self.tokenizer.bos_token_id] * 2:
-            plain = self.tokenizer.encode(text, add_special_tokens=False)
+            plain = self.chat_ids(text)
             if ids[1 : len(plain) + 1] == plain:
                 return ids[1:]
         return ids
 
-    def chat_ids(
-        self, messages: list[Message], where: str, *, opening: bool = False, continued: bool = False
-    ) -> list[int]:
-        """With `opening`, an assistant's turn is begun after them. With `continued`, the last stays open."""
+    def chat_ids(self, text: str) -> list[int]:
+        """Of text from the template, which has put in every special token itself."""
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    @cached_property
+    def _hidden_ids(self) -> frozenset[int]:
+        added = self.tokenizer.added_tokens_decoder
+        special = {str(token): index for index, token in added.items() if token.special}
+        families = (set(_TAG.findall("".join(pair))) for pair in MARKS)
+        marks = {tag for tags in families if tags <= special.keys() for tag in tags}
+        marks |= set(filter(_NAMES_A_PART_OF_A_REPLY.search, special))
+        hidden = {*special.values(), *self.tokenizer.all_special_ids} - {special[mark] for mark in marks}
+        return frozenset(hidden | (self.end_ids & set(special.values())))
+
+    @cached_property
+    def _signs_of_templating(self) -> tuple[tuple[str, ...], str]:
+        """How the template's text may start, and what it holds besides, where such a start is no proof."""
         if not self._has_template:
-            raise InputError(f"{where}: the prompt is a list of messages, but {_NO_TEMPLATE}, or use text.")
-        if self._system_prompt is not None and all(message["role"] != "system" for message in messages):
-            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+            return (), ""
+        asked, start = QUESTION | {"content": MARK}, self.tokenizer.bos_token or ""
+        text = self._template.probe(asked, opening=True)
+        instructed = self._template.probe({"role": "system", "content": f"{MARK}s"}, asked)
+        heads = [each.partition(MARK)[0].lstrip() for each in (text, instructed)]
+        heads += [head.removeprefix(start).lstrip() for head in heads]
+        if tags := [tag[0] for head in heads if (tag := _TAG.match(head))]:
+            added = self.tokenizer.get_added_vocab()
+            if proofs := tuple(tag for tag in tags if tag in added):
+                return proofs, ""
+        reply = text.partition(MARK)[2].strip()
+        return (tuple(head.split()[0] for head in heads if head) if reply else ()), reply
+
+    @contextlib.contextmanager
+    def _located(self, row: Row) -> Iterator[None]:
         try:
-            return self._apply(messages, add_generation_prompt=opening, continue_final_message=continued)
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise InputError(
-                f"{where}: {self._template_name} fails on this prompt ({error}). "
-                "Change the messages, or give another template with --chat-template FILE."
-            ) from None
+            yield
+        except Unrenderable as error:
+            raise InputError(f"{row.where}: {error}") from None
 
-    def _apply(self, messages: list[Message], **options: Any) -> Any:
-        return self.tokenizer.apply_chat_template(
-            messages, return_dict=False, tokenizer_kwargs={"verbose": False}, **options, **self._template_args
-        )
-
-    def _probe(self, messages: list[Message]) -> str | None:
-        """A made-up chat as text, or None if the template refuses it."""
-        try:
-            return self._apply(messages, tokenize=False)
-        except jinja2.TemplateSyntaxError as error:
-            raise self._syntax_error(error) from None
-        except Exception:  # If real rows fail too, they are reported with their place.
-            return None
-
-    def _syntax_error(self, error: jinja2.TemplateSyntaxError) -> InputError:
-        return InputError(
-            f"There is a syntax error on line {error.lineno} of {self._template_name}: {error.message}"
-        )
-
-    def _check_settings_apply(self) -> None:
-        given = {"--system-prompt": self._system_prompt is not None, "--template-arg": self._template_args}
-        for flag in filter(given.get, given):
+    def _check_settings(self) -> None:
+        for flag in self._flags:
             if not self._has_template:
                 raise InputError(f"{flag} has no effect, because {_NO_TEMPLATE}, or drop {flag}.")
             if not self.text_is_chat:
                 raise InputError(f"{flag} needs the chat template, which --raw-prompts turns off. Drop one.")
-
-    def _check_template_args(self) -> None:
-        try:
-            tokens = jinja2.Environment().lex(self.tokenizer.get_chat_template())
-            mentioned = {text for _, kind, text in tokens if kind == "name"}
-        except jinja2.TemplateSyntaxError as error:
-            raise self._syntax_error(error) from None
-        except ValueError:
-            raise InputError(
-                "The tokenizer has several chat templates and no default. Give one with --chat-template FILE."
-            ) from None
-        parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
-        reserved = {"messages", *parameters} - {"tools", "documents"}
-        for key in self._template_args:
-            if key in reserved:
-                raise InputError(f"--template-arg {key} cannot be set, because rendering sets it. Drop it.")
-            if key not in mentioned:
+        if not self._has_template:
+            return
+        template = self._template
+        template.require_valid()
+        for problem in filter(None, map(template.unused, template.variables)):
+            raise InputError(f"--template-arg {problem}")
+        if self._system_prompt is not None:
+            text = template.probe({"role": "system", "content": MARK}, QUESTION)
+            if text and MARK not in text.lower():
                 raise InputError(
-                    f"--template-arg {key} has no effect, because {self._template_name} never mentions "
-                    f"{key!r}. Check its spelling, or drop it."
+                    f"--system-prompt has no effect, because {template.name} leaves system messages out. "
+                    f"Drop it, or {ANOTHER_TEMPLATE}."
                 )
 
-    def _check_system_prompt_shows(self) -> None:
-        if self._system_prompt is None:
-            return
-        text = self._probe([{"role": "system", "content": _MARK}, _QUESTION])
-        if text is not None and _MARK not in text.lower():
-            raise InputError(
-                f"--system-prompt has no effect, because {self._template_name} leaves system messages out. "
-                "Drop it, or give another template with --chat-template FILE."
-            )
 
-    def _end_of_turn_id(self) -> int | None:
-        """The special token that follows an assistant's text, if the template puts one there."""
-        text = self._probe([_QUESTION, {"role": "assistant", "content": _MARK}]) or ""
-        closing = text.partition(_MARK)[2].lstrip()
-        added = self.tokenizer.get_added_vocab()
-        matches = [token for token in added if token.strip() and closing.startswith(token)]
-        return added[max(matches, key=len)] if matches else None
+def _system(row: Row) -> str | None:
+    system = row.columns.get("system")
+    if isinstance(system, list | dict):
+        raise Unrenderable("the column 'system' must be text. If it means something else, rename it.")
+    return None if system is None or not str(system).strip() else str(system)
+
+
+def _variables(row: Row) -> dict[str, Any]:
+    """What the row's own columns give the template."""
+    variables = _parsed(row, "chat_template_kwargs", dict)
+    variables |= {"tools": tools} if (tools := _parsed(row, "tools", list)) else {}
+    return {key: value for key, value in variables.items() if value not in (None, "", [])}
+
+
+def _parsed(row: Row, column: str, kind: type) -> Any:
+    cell = row.columns.get(column) or kind()
+    with contextlib.suppress(ValueError, RecursionError):
+        cell = json.loads(cell) if isinstance(cell, str) else cell
+        if kind is list and isinstance(cell, list):
+            cell = [json.loads(each) if isinstance(each, str) else each for each in cell]
+    if not isinstance(cell, kind | None):
+        raise Unrenderable(
+            f"the column {column!r} must hold a JSON {'list' if kind is list else 'object'}, not {cell!r:.60}. "
+            f"If it means something else, rename it with --column other={column}."
+        )
+    return kind(cell or ())
 
 
 def _read_template(path: Path) -> str:

@@ -1,10 +1,14 @@
 """What each method needs of a row."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from burnish.data.messages import conversation, plain_text, reply, text_or_messages
+from burnish.errors import InputError
+
+RENDERED_COLUMNS = ("system", "tools", "chat_template_kwargs")
+"""These reach the chat template in every layout."""
 
 # Each column that must be there, with the function that returns its cell normalised or raises CellError.
 Layout = Mapping[str, Callable[[Any], Any]]
@@ -28,6 +32,14 @@ class Shape:
         return next(whole, None) or max(
             self.layouts, key=lambda layout: sum(name in columns for name in layout)
         )
+
+    def having(self, named: Collection[str]) -> "Shape":
+        """Only the layouts that use every one of their columns that the user has named."""
+        named = [name for name in self.columns if name in named]
+        layouts = tuple(layout for layout in self.layouts if all(name in layout for name in named))
+        if not layouts:
+            raise InputError(f"{self.summary} No layout has {' and '.join(map(repr, named))}. Drop one.")
+        return replace(self, layouts=layouts)
 
 
 PROMPTS = Shape(layouts=({"prompt": text_or_messages},), summary="This method reads prompts.")

@@ -95,9 +95,18 @@ class RowStore:
 class Table:
     """Rows with random access. `open_table` makes one."""
 
-    def __init__(self, name: str, columns: tuple[str, ...], store: RowStore, indices: Sequence[int]) -> None:
+    def __init__(
+        self,
+        name: str,
+        columns: tuple[str, ...],
+        store: RowStore,
+        indices: Sequence[int],
+        computed: Mapping[str, Callable[[Mapping[str, Any]], Any]] = {},
+    ) -> None:
+        """`computed` columns follow from the settings. They are no part of the data's fingerprint or copy."""
         self.name = name
         self.columns = columns
+        self._computed = computed
         self._store = store
         self._indices = indices
 
@@ -105,6 +114,11 @@ class Table:
         return len(self._indices)
 
     def __getitem__(self, position: int) -> Row:
+        row = self._stored(position)
+        row.columns.update({name: compute(row.columns) for name, compute in self._computed.items()})
+        return row
+
+    def _stored(self, position: int) -> Row:
         index = self._indices[position]
         cells = json.loads(self._store.read(index).decode())
         where = self._store.where(self._store.numbers[index])
@@ -132,7 +146,7 @@ class Table:
     def select(self, indices: Iterable[int]) -> "Table":
         """A view of the rows at these positions."""
         chosen = array("q", (self._indices[position] for position in indices))
-        return Table(self.name, self.columns, self._store, chosen)
+        return Table(self.name, self.columns, self._store, chosen, self._computed)
 
     def write_jsonl(self, path: str | os.PathLike[str], renames: Mapping[str, str] = {}) -> None:
         """Write, whole or not at all, a file that `open_table` with `renames` reads as this table."""
@@ -143,7 +157,7 @@ class Table:
         partial = Path(f"{os.fspath(path)}.partial")
         try:
             with partial.open("w", encoding="utf-8", newline="\n") as file:
-                for position, row in enumerate(self, 1):
+                for position, row in enumerate(map(self._stored, range(len(self))), 1):
                     # A null would make a row seem to have another row's layout. Only a column that is
                     # null throughout is written so, once, to keep it in the table.
                     cells = {name: cell for name, cell in row.columns.items() if cell is not None}

@@ -31,3 +31,7 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02}m"
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def never_applied(reward: str) -> str:
+    return f"The reward '{inert(reward)}' has returned None for every sample, so it counts for nothing."

@@ -70,11 +70,12 @@ class DistillMethod(OnlineMethod[Distill]):
         apart, logp, batch["teacher_logp"] = self.policy.reduce(batch, compare).unbind(1)
         return logp, apart
 
-    def evaluate(self, groups: list[Group]) -> list[RowScore]:
-        super().evaluate(groups)
+    def evaluate(self, groups: list[Group]) -> dict[str, list[RowScore]]:
+        rewards = super().evaluate(groups)
         temperature = self.settings.eval_temperature or 1.0
         self.add_logps(groups, "teacher_logp", self.teacher, temperature, phase="teacher")
-        return [(sum(map(_reverse_kl, group.completions)), self.count([group])) for group in groups]
+        rows: list[RowScore] = [(sum(map(_reverse_kl, g.completions)), self.count([g])) for g in groups]
+        return {"reverse_kl": rows} | rewards
 
 
 def _reverse_kl(completion: Completion) -> float:

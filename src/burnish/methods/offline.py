@@ -2,12 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
-from burnish.config.offline import OfflineSettings
+from burnish.config.offline import GradedSettings, OfflineSettings
 from burnish.data import TARGETS, Renderer, Row, Shape
+from burnish.data.answers import question_of
+from burnish.data.messages import CellError, Prompt, is_trained, reply
 from burnish.data.targets import Marked, mark_reply, mark_text, mark_turns, shared_length
+from burnish.errors import InputError
 from burnish.groups import Batch, Completion, Group
+from burnish.methods.graded import EVALUATION_NOISE, GradedMethod
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
 from burnish.training.method import Method, UnusableRow, sample_row
@@ -19,31 +24,38 @@ ANSWERED_ROWS = 4
 ANSWER_TOKENS = 64
 
 
-class OfflineMethod(Method[S]):
+class OfflineMethod(GradedMethod[S]):
     """A method whose groups hold a row's answers, with only the assistant's tokens trainable."""
 
     Settings: ClassVar[type[OfflineSettings]] = OfflineSettings
     shape: ClassVar[Shape] = TARGETS
     whole_groups: ClassVar[bool] = True
+    own_goals: ClassVar[dict[str, bool]] = {"loss": False}
 
     def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
         super().__init__(settings, renderer, context)
         self.max_length = min(context, settings.max_length or context)
+        self.goals = dict(self.own_goals)
+        self._answers: list[Group] = []
+        """The policy's own answers to the held-out rows that were graded last."""
+        if isinstance(settings, GradedSettings):
+            self.use_rewards(settings)
 
     def encode(self, row: Row) -> Group:
         columns = row.columns
-        if columns.get("messages"):
-            sequences = mark_turns(self.renderer, columns["messages"], 0, row.where)
-        elif columns.get("prompt") and columns.get("completion") is not None:
+        chat, completion = columns.get("messages"), columns.get("completion")
+        if chat and not (completion and chat[-1]["role"] != "assistant"):
+            sequences = mark_turns(self.renderer, chat, row)
+        elif (prompt := chat or columns.get("prompt")) and completion is not None:
             require_text(columns, "completion")
-            sequences = mark_reply(self.renderer, columns["prompt"], columns["completion"], row.where)
+            sequences = mark_reply(self.renderer, prompt, _checked_reply(completion, row), row)
         else:
-            sequences = [mark_text(self.renderer, "", columns["text"])]
+            sequences = [mark_text(self.renderer, "", columns["text"], row)]
         if not any(any(each.trainable) for each in sequences):
             raise UnusableRow("has no assistant turn to learn from")
-        return self.as_group(sequences)
+        return self.as_group(sequences, row)
 
-    def as_group(self, sequences: list[Marked]) -> Group:
+    def as_group(self, sequences: list[Marked], row: Row) -> Group:
         """Cut the sequences to the longest allowed, and make the prompt of what they share untrained."""
         limit = self.max_length
         kept = [each for each in sequences if any(each.trainable[:limit])]
@@ -57,7 +69,10 @@ class OfflineMethod(Method[S]):
             Completion(each.ids[start:limit], each.trainable[start:limit], cut or len(each.ids) > limit)
             for each in kept
         ]
-        return Group(kept[0].ids[:start], completions)
+        group = Group(kept[0].ids[:start], completions, row)
+        if self.rewards:
+            self.question(group)  # A row that cannot be asked is found before training.
+        return group
 
     def survey(self, groups: Iterable[Group], skipped: Counter[str]) -> list[str]:
         cut = sum(map(_is_cut, groups))
@@ -67,7 +82,7 @@ class OfflineMethod(Method[S]):
         self.metrics.mean("frac_rows_truncated", [_is_cut(group) for group in groups])
         return groups
 
-    def evaluate(self, groups: list[Group]) -> list[RowScore]:
+    def evaluate(self, groups: list[Group]) -> dict[str, list[RowScore]]:
         def measure(batch: Batch) -> None:
             for group, loss in zip(batch.groups, batch.by_group(self.loss(batch)).tolist(), strict=True):
                 group.completions[0]["group_loss"] = loss
@@ -77,12 +92,38 @@ class OfflineMethod(Method[S]):
             (float(group.completions[0].columns["group_loss"]), self.count([group])) for group in groups
         ]
         self.metrics.ratio("loss", sum(total for total, _ in scores), sum(count for _, count in scores))
-        return list(scores)
+        if not self.rewards:
+            return {"loss": list(scores)}
+        self._answers = [self.question(group) for group in groups]
+        self.sample(self._answers, 1, 0.0, EVALUATION_NOISE)
+        self.score(self._answers)
+        return {"loss": list(scores)} | self.reward_scores(self._answers)
+
+    def question(self, group: Group) -> Group:
+        """The group's row, as a prompt that awaits the row's last reply."""
+        assert group.row
+        row = replace(group.row, columns=group.row.columns | {"prompt": question_of(group.row.columns)})
+        if not row.columns["prompt"]:
+            raise InputError(f"{row.where} has no prompt for --reward to grade an answer to. Drop --reward.")
+        prompt = self.renderer.prompt_ids(row)
+        if len(prompt) >= self.context:
+            raise UnusableRow(f"has a prompt of {len(prompt)} tokens, and the model's context is {self.context}")
+        return Group(prompt, [], row, group.serial, group.split)
+
+    def sampling(self, temperature: float) -> Sampling:
+        assert isinstance(self.settings, GradedSettings) and self.settings.max_new_tokens
+        return Sampling(self.settings.max_new_tokens, temperature)
 
     def samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
         """The model's answers to a few held-out prompts; of a training step, its first row as trained."""
         if not groups or groups[0].split == "train":
             yield from self.given_samples(groups[:1])
+            return
+        if self.rewards:
+            for group in self._answers:
+                assert group.row
+                (each,) = group.completions
+                yield sample_row(group, each, group.row.columns["prompt"]) | self.graded_sample(each)
             return
 
         def answer(share: list[Group]) -> list[list[Completion]]:
@@ -106,7 +147,7 @@ class OfflineMethod(Method[S]):
         columns = group.row.columns
         # Preference data often has a `messages` column too, which is not what is trained on.
         if "messages" in self.shape.columns and (turns := columns.get("messages")):
-            answered = next(n for n, turn in enumerate(turns) if n and turn["role"] == "assistant")
+            answered = next((n for n, turn in enumerate(turns) if n and is_trained(turn)), None)
             return turns[:answered]
         return columns.get("prompt") or self.renderer.decode(group.prompt)
 
@@ -114,6 +155,14 @@ class OfflineMethod(Method[S]):
 def require_text(columns: dict[str, Any], name: str) -> None:
     if isinstance(columns[name], str) and not columns[name].strip():
         raise UnusableRow(f"has nothing in '{name}'")
+
+
+def _checked_reply(cell: Any, row: Row) -> Prompt:
+    """Beside `messages`, a completion is no part of the layout that was checked on reading."""
+    try:
+        return reply(cell)
+    except CellError as error:
+        raise InputError(f"{row.where}: column 'completion' {error}") from None
 
 
 def _is_cut(group: Group) -> bool:

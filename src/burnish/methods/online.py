@@ -12,7 +12,7 @@ from burnish.config.settings import OnlineSettings
 from burnish.data import Renderer, Row
 from burnish.errors import BurnishError
 from burnish.groups import Batch, Completion, Group, completions_of
-from burnish.methods.advantages import rewards_of
+from burnish.methods.graded import EVALUATION_NOISE, MINIBATCH_NOISE, TRAINING_NOISE, GradedMethod
 from burnish.methods.minibatches import minibatches_of
 from burnish.methods.sample_metrics import record_completions, record_scores
 from burnish.model.language_model import LanguageModel
@@ -24,11 +24,10 @@ from burnish.training.models import Models
 
 S = TypeVar("S", bound=OnlineSettings)
 
-TRAINING_NOISE, EVALUATION_NOISE, MINIBATCH_NOISE = range(3)
 MAX_FAILING_BATCHES = 3
 
 
-class OnlineMethod(Method[S]):
+class OnlineMethod(GradedMethod[S]):
     """A method whose groups hold the policy's own samples, each with its `reward`."""
 
     Settings: ClassVar[type[OnlineSettings]] = OnlineSettings
@@ -40,33 +39,12 @@ class OnlineMethod(Method[S]):
 
     def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
         super().__init__(settings, renderer, context)
-        self.rewards, self.goals = None, {}
-        if settings.reward:
-            weights = settings.reward_weights or None
-            self.rewards = Rewards(
-                settings.reward,
-                weights,
-                trust_remote_code=settings.trust_remote_code,
-                workers=settings.reward_workers,
-                timeout=settings.reward_timeout,
-            )
-            self.required_columns = self.rewards.required_columns
-            self.companions["rewards"] = self.rewards.models
-            self.goals = dict.fromkeys(["reward", *(f"rewards/{n}/mean" for n in self.rewards.names)], True)
-
-    def load(self, models: Models) -> None:
-        if self.rewards:
-            self.rewards.start(self.settings.device, self.settings.dtype)
-        super().load(models)
-
-    def close(self) -> None:
-        if self.rewards:
-            self.rewards.close()
+        self.goals = {}
+        self.use_rewards(settings)
 
     def recorded_settings(self) -> dict[str, Any]:
-        named = zip(self.rewards.references, self.rewards.names, strict=True) if self.rewards else ()
         # A task has become the data, the held-out set and the reward.
-        return {"task": None, "reward": [reference or f"<{name}>" for reference, name in named]}
+        return super().recorded_settings() | {"task": None}
 
     def encode(self, row: Row) -> Group:
         prompt = self.renderer.prompt_ids(row)
@@ -83,58 +61,23 @@ class OnlineMethod(Method[S]):
         if scores is None:
             return groups
         self._halt_if_rewards_keep_failing(scores)
+        if scores.failures == len(scores.total):
+            return [group.keeping([]) for group in groups]
         return [
             group.keeping([each for each in group.completions if each.reward is not None]) for group in groups
         ]
 
-    def evaluate(self, groups: list[Group]) -> list[RowScore]:
+    def evaluate(self, groups: list[Group]) -> dict[str, list[RowScore]]:
         # Every evaluation has the same noise, so that a change in the score is a change in the model.
         self.sample(groups, self.settings.eval_samples, self.settings.eval_temperature, EVALUATION_NOISE)
         self.score(groups)
-        return [(sum(rewards), len(rewards)) for rewards in (rewards_of([group]) for group in groups)]
+        return self.reward_scores(groups)
 
     def sampling(self, temperature: float) -> Sampling:
         settings = self.settings
         return Sampling(
             settings.max_new_tokens, temperature, settings.top_k or None, settings.top_p, settings.stop
         )
-
-    def sample(self, groups: list[Group], samples: int, temperature: float, noise: int) -> None:
-        settings, sampling = self.settings, self.sampling(temperature)
-
-        def generate(share: list[Group]) -> list[list[Completion]]:
-            requests = [Request(each.prompt, samples, (settings.seed, noise, each.serial)) for each in share]
-            return self.engine.generate(requests, sampling)
-
-        with self.timer.phase("generate"):
-            for share, sampled in self.share_out(
-                groups, generate, tokens_to_come=samples * sampling.max_new_tokens
-            ):
-                for group, completions in zip(share, sampled, strict=True):
-                    group.completions = completions
-        record_completions(self.metrics, completions_of(groups))
-
-    def score(self, groups: list[Group]) -> Scores | None:
-        if not (rewards := self.rewards):
-            return None
-        key = (self.settings.seed, *((group.split, group.serial) for group in groups[:1]))
-        places = {each: place for place, each in enumerate(completions_of(groups))}
-
-        def score(share: list[Group]) -> Scores:
-            samples = [
-                Sample(g.row.columns, c.text, c.ids, places[c]) for g in share if g.row for c in g.completions
-            ]
-            return rewards.score(samples, self.state, key)
-
-        with self.timer.phase("reward"):
-            parts = self.share_out(groups, score)
-        scores = Scores.joined([([places[c] for c in completions_of(share)], part) for share, part in parts])
-        for completion, index in places.items():
-            completion.reward = scores.total[index]
-            completion.rewards = {name: values[index] for name, values in scores.by_name.items()}
-            completion.extras = {name: values[index] for name, values in scores.extras.items()}
-        record_scores(self.metrics, groups, scores)
-        return scores
 
     def add_logps(
         self,
@@ -213,7 +156,7 @@ class OnlineMethod(Method[S]):
             assert group.row
             for each in group.completions:
                 yield sample_row(group, each, group.row.columns["prompt"]) | {
-                    **({"reward": each.reward, "rewards": each.rewards} if self.rewards else {}),
+                    **self.graded_sample(each),
                     "advantage": float(each["advantage"].mean()) if "advantage" in each.columns else None,
                     **({"extra": each.extras} if each.extras else {}),
                 }

@@ -10,7 +10,7 @@ from burnish.config.offline import OfflineSettings
 from burnish.data import PAIRS, Renderer, Row, Shape
 from burnish.data.columns import loose
 from burnish.data.messages import Prompt
-from burnish.data.targets import Marked, mark_reply, mark_text
+from burnish.data.targets import Marked, instructions_beside, mark_reply, mark_text
 from burnish.errors import InputError
 from burnish.groups import Batch, Group
 from burnish.methods.offline import OfflineMethod, require_text
@@ -28,10 +28,7 @@ class PairMethod(OfflineMethod[S]):
 
     shape: ClassVar[Shape] = PAIRS
     shown: ClassVar[dict[str, str]] = {"loss": "loss", "accuracy": "accuracy"}
-
-    def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
-        super().__init__(settings, renderer, context)
-        self.goals = {"accuracy": True, "loss": False}
+    own_goals: ClassVar[dict[str, bool]] = {"accuracy": True, "loss": False}
 
     def encode(self, row: Row) -> Group:
         for side in SIDES:
@@ -39,7 +36,7 @@ class PairMethod(OfflineMethod[S]):
         if row.columns["chosen"] == row.columns["rejected"]:
             raise UnusableRow("has equal sides", "equal")
         prompt, *replies = _prompt_and_replies(row)
-        group = self.as_group([self.mark(prompt, reply, row) for reply in replies])
+        group = self.as_group([self.mark(prompt, reply, row) for reply in replies], row)
         if len(group.completions) < 2 or group.completions[0].ids == group.completions[1].ids:
             if any(each.truncated for each in group.completions):
                 raise UnusableRow(f"has sides that differ only past {self.max_length} tokens", "truncated")
@@ -48,8 +45,8 @@ class PairMethod(OfflineMethod[S]):
 
     def mark(self, prompt: Prompt, reply: Prompt, row: Row) -> Marked:
         if is_plain_text(row):
-            return mark_text(self.renderer, str(prompt), str(reply))
-        sequences = mark_reply(self.renderer, prompt, reply, row.where)
+            return mark_text(self.renderer, str(prompt), str(reply), row)
+        sequences = mark_reply(self.renderer, prompt, reply, row)
         if len(sequences) != 1:
             many = "several assistant turns that the chat template rewrites"
             raise UnusableRow(f"has a side with {many if sequences else 'no assistant turn'}")
@@ -84,12 +81,12 @@ class PairMethod(OfflineMethod[S]):
         self.metrics.mean("accuracy", map(_credit, margin.tolist()))
         return margin
 
-    def evaluate(self, groups: list[Group]) -> list[RowScore]:
-        losses = super().evaluate(groups)
+    def evaluate(self, groups: list[Group]) -> dict[str, list[RowScore]]:
+        others = super().evaluate(groups)
         if not all("score" in group.completions[0].columns for group in groups):
-            return [(0, 0) for _ in losses]
+            return others | {"accuracy": [(0, 0) for _ in groups]}
         scores = [[float(each.columns["score"]) for each in group.completions] for group in groups]
-        return [(_credit(chosen - rejected), 1) for chosen, rejected in scores]
+        return others | {"accuracy": [(_credit(chosen - rejected), 1) for chosen, rejected in scores]}
 
     def given_samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
         for group in groups:
@@ -112,7 +109,7 @@ def _credit(margin: float) -> float:
 def _prompt_and_replies(row: Row) -> tuple[Prompt, Prompt, Prompt]:
     """With no prompt column, the prompt is what both sides start with."""
     chosen, rejected = (row.columns[side] for side in SIDES)
-    if prompt := row.columns.get("prompt"):
+    if (prompt := row.columns.get("prompt")) and not (_is_whole_chat(chosen) and _is_whole_chat(rejected)):
         return prompt, chosen, rejected
     if type(chosen) is not type(rejected):
         raise UnusableRow("has one side as text and the other as messages")
@@ -123,5 +120,14 @@ def _prompt_and_replies(row: Row) -> tuple[Prompt, Prompt, Prompt]:
             if loose(name) in LIKELY_PROMPTS and str(row.columns[name] or "").strip() not in chosen[:size]:
                 raise InputError(f"{row.where} has no prompt. If {name!r} is it, add --column prompt={name}")
     if not size:
-        raise UnusableRow("has no prompt column, and its sides start differently")
-    return chosen[:size], chosen[size:], rejected[size:]
+        raise UnusableRow("has sides that start differently, so they share no prompt")
+    if isinstance(chosen, str):
+        return chosen[:size], chosen[size:], rejected[size:]
+    if any(side[size]["role"] != "assistant" for side in (chosen, rejected)):
+        raise UnusableRow("has sides that differ before the assistant's turn")
+    instructions = instructions_beside(prompt, chosen, row) if prompt else []
+    return [*instructions, *chosen[:size]], chosen[size:], rejected[size:]
+
+
+def _is_whole_chat(side: Prompt) -> bool:
+    return not isinstance(side, str) and side[0]["role"] in ("system", "developer", "user")

@@ -45,11 +45,11 @@ class RewardModelMethod(PairMethod[RewardModel]):
                 "reward model is saved without one. Drop --raw-prompts."
             )
         if is_plain_text(row):
-            ids, asked = renderer.text_ids(f"{prompt}{reply}"), renderer.text_ids(str(prompt))
+            ids, asked = renderer.text_ids(renderer.checked_text(f"{prompt}{reply}", row)), renderer.text_ids(str(prompt))
         else:
             ids, asked = (
-                exchange_ids(renderer, prompt, reply, row.where),
-                renderer.prompt_as_ids(prompt, row.where),
+                exchange_ids(renderer, prompt, reply, row),
+                renderer.prompt_as_ids(prompt, row),
             )
         while len(ids) > 1 and ids[-1] == renderer.tokenizer.pad_token_id:
             ids.pop()

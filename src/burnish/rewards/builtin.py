@@ -4,33 +4,60 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from fractions import Fraction
 from typing import Any
 
+from burnish.data.reasoning import after_reasoning, in_think_marks
+
+_DIGITS = r"(?: \d{1,3} (?:(?:,|\{,\})\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.]) \.\d+"
 _NUMBER = re.compile(
-    r"""
-    (?: (?<![\w)\]}-]) (?P<minus>[-\u2212]) \\?[$€£¥]? )?     # After a word or a number, a dash is no sign.
-    (?P<digits>
-        (?: \d{1,3} (?:(?:,|\{,\})\d{3})+ (?!\d) | \d+ ) (?:\.\d+)?
-        | (?<![\w.]) \.\d+
+    rf"""
+    [a-z] \^ \{{? [23] (?!\d)                                 # The power of a unit, as in cm^2, is no number.
+    | (?: (?<![\w)\]}}-]) (?P<minus>[-\u2212]) \\?[$€£¥]? )?  # After a word or a number, a dash is no sign.
+    (?: \\[dt]?frac \{{ (?P<above>\d+) \}} \{{ (?P<below>0*[1-9]\d*) \}}
+      | (?P<digits>{_DIGITS})
+        (?: [eE] (?P<exponent>[-+]?\d{{1,3}}) (?!\w)
+          | \s* (?:\\times|\\cdot|[x*\u00d7]) \s* 10 \^ [{{(]? (?P<power>[-+]?\d{{1,3}}) (?!\d)
+          | / (?P<divisor>0*[1-9]\d*) (?![\d/]|[.,]\d)
+        )?
     )
     """,
     re.VERBOSE | re.ASCII,
 )
+_ANSWER_BLOCK = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.DOTALL)
+_GSM8K_RESULT = re.compile(r"####([^#\n].*)\Z")
+_BOXED = re.compile(r"\\boxed\{([^{}]*)\}[\s$.\\\])]*\Z")
 
 
-def exact(completion: str, answer: Any) -> float | None:
-    """1 if the completion is the answer, whitespace at the ends aside."""
+def final_answer(completion: str, starts_in_reasoning: bool = False) -> str:
+    """What follows the reasoning, and of that the last <answer> block if there is one."""
+    text = after_reasoning(completion, starts_in_reasoning)
+    return [text, *_ANSWER_BLOCK.findall(text)][-1].strip()
+
+
+def expected_answer(answer: Any) -> str:
+    """A worked solution, as GSM8K and MATH have them, stands for its result."""
+    text = final_answer(str(answer))
+    result = _GSM8K_RESULT.search(text) or _BOXED.search(text)
+    return result[1].strip() if result else text
+
+
+def exact(completion: str, answer: Any, starts_in_reasoning: bool = False) -> float | None:
+    """1 if the final answer is the answer, whitespace at the ends aside."""
     if is_blank(answer):
         return None
-    return float(completion.strip() == str(answer).strip())
+    given, expected = expected_answer(final_answer(completion, starts_in_reasoning)), expected_answer(answer)
+    if "####" in str(answer):  # GSM8K writes some of its thousands with commas.
+        given, expected = (re.sub(r"(?<=\d),(?=\d{3}\b)", "", each) for each in (given, expected))
+    return float(bool(given) and given == expected)
 
 
-def number(completion: str, answer: Any) -> float | None:
-    """1 if the completion's last number has the answer's value."""
+def number(completion: str, answer: Any, starts_in_reasoning: bool = False) -> float | None:
+    """1 if the final answer's last number has the answer's value."""
     if is_blank(answer):
         return None
     expected = _answer_value(answer)
-    return float(_numbers_in(completion)[-1:] == [expected])
+    return float(_numbers_in(final_answer(completion, starts_in_reasoning))[-1:] == [expected])
 
 
 @dataclass(frozen=True)
@@ -51,7 +78,7 @@ class Format:
 
     def __call__(self, completion: str) -> float:
         opening, closing = f"<{self.tag}>", f"</{self.tag}>"
-        inside, closed, after = completion.partition(closing)
+        inside, closed, after = in_think_marks(completion).partition(closing)
         before, opened, inside = inside.rpartition(opening)
         if not (closed and inside.strip()) or opening in before + after or closing in after:
             return 0.0
@@ -76,20 +103,24 @@ def is_blank(answer: Any) -> bool:
     return answer is None or not str(answer).strip()
 
 
-def _numbers_in(text: str) -> list[Decimal]:
-    return [
-        Decimal(("-" if match["minus"] else "") + re.sub("[{,}]", "", match["digits"]))
-        for match in _NUMBER.finditer(text)
-    ]
+def _numbers_in(text: str) -> list[Fraction]:
+    return [_value(match) for match in _NUMBER.finditer(text) if match["digits"] or match["above"]]
 
 
-def _answer_value(answer: Any) -> Decimal:
-    final = str(answer).rpartition("####")[2]
+def _value(match: re.Match[str]) -> Fraction:
+    size = Fraction(Decimal(re.sub("[{,}]", "", match["digits"] or match["above"])))
+    size *= Fraction(10) ** int(match["exponent"] or match["power"] or 0)
+    size /= Fraction(Decimal(match["divisor"] or match["below"] or 1))
+    return -size if match["minus"] else size
+
+
+def _answer_value(answer: Any) -> Fraction:
+    final = expected_answer(answer)
     with suppress(InvalidOperation):
-        if (value := Decimal(final)).is_finite():
-            return value
+        if (value := Decimal(final)).is_finite() and abs(value.adjusted()) < 1000:
+            return Fraction(value)
     numbers = _numbers_in(final)
-    # Picking one of several would reward "4" for the answer "3/4".
+    # Picking one of several would reward "4" for the answer "3 or 4".
     if len(numbers) != 1:
         raise ValueError(f"The answer {answer!r} must hold exactly one number, or end in '#### NUMBER'.")
     return numbers[0]

@@ -138,6 +138,12 @@ class Outcomes:
         if hung:
             self._hung[call.reward].append(call.rows.start)
 
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def awaits(self, call: Call) -> bool:
+        return call not in self._known and not self.is_given_up(call)
+
     def is_given_up(self, call: Call) -> bool:
         hung = {row for row in self._hung[call.reward] if row < call.rows.start}
         return any(hung.issuperset(range(row, row + HANGS_IN_A_ROW)) for row in hung)

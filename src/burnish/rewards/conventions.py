@@ -12,6 +12,7 @@ from burnish.rewards.samples import Sample
 
 _BATCH_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", *LOGGERS}
 _SAMPLE_KEYWORDS = {"prompt", "completion", "completion_ids", "trainer_state", *LOGGERS}
+_BEGUN = "starts_in_reasoning"
 
 # Seconds. A judge that takes a batch may well go through it one sample at a time.
 SAMPLE_TIMEOUT, BATCH_TIMEOUT = 180.0, 900.0
@@ -30,7 +31,7 @@ class Convention:
         self._takes_anything = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self._per_sample = "completion" in self._named
 
-        given = _SAMPLE_KEYWORDS if self._per_sample else _BATCH_KEYWORDS
+        given = {_BEGUN, *(_SAMPLE_KEYWORDS if self._per_sample else _BATCH_KEYWORDS)}
         self.columns = [each.name for each in named if each.default is each.empty and each.name not in given]
         if not any(map(self._takes, ("completion", "completions", "completion_ids"))):
             raise InputError(
@@ -66,7 +67,7 @@ class Convention:
     def _for_sample(self, sample: Sample) -> dict[str, Any]:
         offered = dict.fromkeys(self.columns) | _other_columns(sample, _SAMPLE_KEYWORDS)
         offered |= {"prompt": sample.columns["prompt"], "completion": sample.text}
-        return self._copies(offered) | self._ids(list(sample.ids))
+        return self._copies(offered | self._asked_for(sample)) | self._ids(list(sample.ids))
 
     def _for_batch(self, samples: Sequence[Sample]) -> dict[str, Any]:
         rows = []
@@ -76,10 +77,14 @@ class Convention:
                 sample.text if isinstance(prompt, str) else [{"role": "assistant", "content": sample.text}]
             )
             offered = dict.fromkeys(self.columns) | _other_columns(sample, _BATCH_KEYWORDS | _SAMPLE_KEYWORDS)
-            rows.append(self._copies(offered | {"prompts": prompt, "completions": reply}))
+            rows.append(self._copies(offered | self._asked_for(sample) | {"prompts": prompt, "completions": reply}))
         keys = dict.fromkeys(key for row in rows for key in row)
         ids = self._ids([list(sample.ids) for sample in samples])
         return {key: [row.get(key) for row in rows] for key in keys} | ids
+
+    def _asked_for(self, sample: Sample) -> dict[str, Any]:
+        """Only a function that names it gets this, since TRL's take every unknown keyword for a column."""
+        return {_BEGUN: sample.starts_in_reasoning} if _BEGUN in self._named else {}
 
     def _ids(self, ids: list[Any]) -> dict[str, Any]:
         return {"completion_ids": ids} if self._takes("completion_ids") else {}

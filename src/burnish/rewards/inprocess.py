@@ -49,14 +49,18 @@ class InProcessRunner:
                 if not outcomes.is_given_up(call):
                     outcome, limit = Outcome(len(call.rows), call.per_sample), TimeLimit(call.timeout)
                     limit.run(partial(begin, call, outcome))
-                    outcome = call.timed_out(limit.trace) if limit.expired else outcome
-                    outcomes.record(call, outcome, hung=limit.expired)
+                    if limit.expired:
+                        outcomes.record(call, call.timed_out(limit.trace), hung=True)
+                    elif call not in pending:
+                        outcomes.record(call, outcome)
 
             # Calls may be queuing behind a semaphore, so none is late while others keep finishing.
             timeout, progressed = max((call.timeout for call in pending), default=0), time.monotonic()
             while pending and (time.monotonic() < progressed + timeout or not finished.empty()):
                 with suppress(queue.Empty):
-                    del pending[finished.get(timeout=POLL_SECONDS)[0]]
+                    call, outcome = finished.get(timeout=POLL_SECONDS)
+                    del pending[call]
+                    outcomes.record(call, outcome)
                     progressed = time.monotonic()
             for call in pending:
                 outcomes.record(call, call.timed_out())

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from burnish.data.reasoning import after_reasoning
 from burnish.errors import InputError
 from burnish.model import hub
 from burnish.rewards.network import Network
@@ -73,8 +74,8 @@ class Classifier(_ModelReward):
         self._output = _find_label(name, label, self._config.id2label)
         self._tokenizer.truncation_side = "right"
 
-    def __call__(self, completions: list[str | Messages]) -> list[float]:
-        logits = self._started.logits([self._encode(_text_of(completion)) for completion in completions])
+    def __call__(self, completions: list[str | Messages], starts_in_reasoning: list[bool]) -> list[float]:
+        logits = self._started.logits(list(map(self._encode, map(_text_of, completions, starts_in_reasoning))))
         independent = self._config.problem_type == "multi_label_classification" or logits.shape[1] == 1
         probabilities = logits.sigmoid() if independent else logits.softmax(dim=1)
         return probabilities[:, self._output].tolist()
@@ -93,9 +94,15 @@ class RewardModel(_ModelReward):
         # Cutting the end would give all completions of a long prompt the same score.
         self._tokenizer.truncation_side = "left"
 
-    def __call__(self, prompts: list[str | Messages], completions: list[str | Messages]) -> list[float]:
-        pairs = zip(prompts, completions, strict=True)
-        sequences = [self._encode_exchange(prompt, _text_of(completion)) for prompt, completion in pairs]
+    def __call__(
+        self,
+        prompts: list[str | Messages],
+        completions: list[str | Messages],
+        starts_in_reasoning: list[bool],
+        system: list[Any] | None = None,
+    ) -> list[float]:
+        asked = map(_with_system, prompts, system or [None] * len(prompts))
+        sequences = list(map(self._encode_exchange, asked, map(_text_of, completions, starts_in_reasoning)))
         return self._started.logits(sequences)[:, 0].tolist()
 
     def _encode_exchange(self, prompt: str | Messages, completion: str) -> list[int]:
@@ -107,8 +114,18 @@ class RewardModel(_ModelReward):
         return self._encode("\n\n".join(turn["content"] for turn in _conversation(prompt, completion)))
 
 
-def _text_of(completion: str | Messages) -> str:
-    return completion if isinstance(completion, str) else completion[0]["content"]
+def _text_of(completion: str | Messages, starts_in_reasoning: bool) -> str:
+    """Without its reasoning."""
+    text = completion if isinstance(completion, str) else completion[0]["content"]
+    answer = after_reasoning(text, starts_in_reasoning)
+    return text if answer == text else answer.strip()
+
+
+def _with_system(prompt: str | Messages, system: Any) -> str | Messages:
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not system or any(turn["role"] == "system" for turn in turns):
+        return prompt
+    return [{"role": "system", "content": str(system)}, *turns]
 
 
 def _conversation(prompt: str | Messages, completion: str) -> Messages:

@@ -31,6 +31,7 @@ class Setup:
 class Description:
     convention: Convention
     reference: str | None
+    version: str
 
 
 @dataclass(frozen=True)

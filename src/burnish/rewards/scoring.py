@@ -3,19 +3,26 @@
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+from burnish.display.text import never_applied
 from burnish.errors import InputError
+from burnish.rewards import waiting
 from burnish.rewards.calls import Call, Outcome, Outcomes
+from burnish.rewards.choice import Choice
 from burnish.rewards.conventions import Convention
 from burnish.rewards.inprocess import InProcessRunner
 from burnish.rewards.pool import Pool
 from burnish.rewards.protocol import Description
-from burnish.rewards.samples import Sample, Scores
+from burnish.rewards.samples import Sample, Scores, weighted_sum
 from burnish.rewards.specs import Spec, can_hang, is_users_code, name_of, resolve
+from burnish.rewards.versions import version_of
 from burnish.runlog.state import TrainerState
 
 logger = logging.getLogger("burnish")
+
+UNUSED_BATCHES = 3
 
 
 class Rewards:
@@ -30,8 +37,9 @@ class Rewards:
         workers: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        self._weights, self._timeout = _checked_weights(weights, len(specs)), timeout
+        self._timeout = timeout
         self.names = _unique([name_of(spec) for spec in specs])
+        self.weights = dict(zip(self.names, _checked_weights(weights, len(specs)), strict=True))
         named = dict(zip(self.names, specs, strict=True))
         apart = {name: spec for name, spec in named.items() if _runs_in_a_worker(spec, workers)}
         self._here = {
@@ -40,14 +48,19 @@ class Rewards:
             if name not in apart
         }
         described = {
-            name: Description(Convention(reward.function, name), reward.reference)
+            name: Description(Convention(reward.function, name), reward.reference, version_of(reward.function))
             for name, reward in self._here.items()
         }
         self._runner = InProcessRunner({name: reward.function for name, reward in self._here.items()})
         self._pool = Pool(apart, workers or 1) if apart else None
         described |= self._pool.descriptions if self._pool else {}
 
-        self.models = [reward.model for reward in self._here.values() if reward.model]
+        self.models = {name: reward.model for name, reward in self._here.items() if reward.model}
+        self.versions = {
+            name: described[name].version if is_users_code(spec) else self._without_model(name, str(spec))
+            for name, spec in named.items()
+        }
+        """Each changes when its reward does. A model's weights are compared elsewhere."""
         self.references = [
             described[name].reference if is_users_code(spec) or name in self._here else str(spec)
             for name, spec in named.items()
@@ -58,6 +71,27 @@ class Rewards:
             for column in convention.columns:
                 self.required_columns.setdefault(column, f"the reward '{name}'")
         self._warned: set[tuple[str, ...]] = set()
+        self._choices = [each.function for each in self._here.values() if isinstance(each.function, Choice)]
+        self._unused_batches = dict.fromkeys(self.names, 0)
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self._choices[0].labels.values()) if self._choices else []
+
+    def add_labels(self, answers: Iterable[Any]) -> None:
+        """For `choice`. Without it, `answers` is not read."""
+        answers = list(answers) if self._choices else []
+        for choice in self._choices:
+            choice.add_labels(answers)
+
+    def note_unused(self, scores: Scores) -> None:
+        """Names a reward that has returned nothing but None, once a mix of tasks no longer explains that."""
+        for name in list(self._unused_batches):
+            self._unused_batches[name] += 1
+            if any(value is not None for value in scores.by_name.get(name, ())):
+                del self._unused_batches[name]
+            elif self._unused_batches[name] == UNUSED_BATCHES:
+                logger.warning("%s", never_applied(name))
 
     def start(self, device: str, dtype: str = "float32") -> None:
         if self._pool:
@@ -82,39 +116,46 @@ class Rewards:
             for call in convention.calls(samples, self._timeout_of(name), key)
         ]
         state, outcomes = trainer_state or TrainerState(), Outcomes()
-        if self._pool:
-            self._pool.run([call for call in calls if call.reward not in self._here], state, outcomes)
-        self._runner.run([call for call in calls if call.reward in self._here], state, outcomes)
+        apart = [call for call in calls if call.reward not in self._here]
+        here = [call for call in calls if call.reward in self._here]
+        with waiting.watched([*apart, *here], outcomes, self._report_slow):
+            if self._pool:
+                self._pool.run(apart, state, outcomes)
+            self._runner.run(here, state, outcomes)
 
-        scores = Scores(total=[], by_name={name: [None] * len(samples) for name in self.names})
-        failed: set[int] = set()
+        scores = Scores([], {name: [None] * len(samples) for name in self.names}, [()] * len(samples))
         for call in calls:
             name, outcome = call.reward, outcomes[call]
             for position, value in outcome.values.items():
                 scores.by_name[name][call.rows[position]] = value
             for position, failure in outcome.errors.items():
-                failed.add(call.rows[position])
+                scores.failed[call.rows[position]] += (name,)
                 scores.first_failure = scores.first_failure or failure.sentence(name)
                 self._warn_once(
                     (name, "failure", failure.verb),
-                    f"{failure.sentence(name)} Such samples stay unscored, and later ones are only counted."
+                    f"{failure.sentence(name)} Such samples get the worst score, and later ones are only counted."
                     f"\n{failure.trace}".rstrip(),
                 )
             self._collect_logs(scores, name, call, outcome)
 
-        rows = enumerate(zip(*scores.by_name.values(), strict=True))
-        scores.total = [None if row in failed else self._weighted_sum(values) for row, values in rows]
-        scores.failures = len(failed)
+        rows = zip(scores.failed, *scores.by_name.values(), strict=True)
+        scores.total = [None if failed else weighted_sum(self.weights, values) for failed, *values in rows]
         return scores
+
+    def _without_model(self, name: str, spec: str) -> str:
+        return str(self._here[name].reference).replace(self.models[name], "") if name in self.models else spec
+
+    def _report_slow(self, call: Call) -> None:
+        if call.reward not in self.models:
+            self._warn_once(
+                (call.reward, "slow"),
+                f"The reward '{call.reward}' has not answered for {waiting.PATIENCE_SECONDS:g} s, and may hang. "
+                f"The call fails after {call.timeout:g} s; --reward-timeout sets that.",
+            )
 
     def _timeout_of(self, name: str) -> float | None:
         # A model always ends, and takes as long as this machine needs.
         return math.inf if name in self._here and self._here[name].model else self._timeout
-
-    def _weighted_sum(self, values: Sequence[float | None]) -> float | None:
-        pairs = zip(self._weights, values, strict=True)
-        terms = [weight * value for weight, value in pairs if value is not None]
-        return sum(terms) if terms else None
 
     def _collect_logs(self, scores: Scores, name: str, call: Call, outcome: Outcome) -> None:
         for metric, value in outcome.metrics:

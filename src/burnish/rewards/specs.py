@@ -13,6 +13,7 @@ from burnish.config.references import absolute_reference, load_object, reference
 from burnish.errors import InputError
 from burnish.extras import require_extra
 from burnish.rewards import builtin
+from burnish.rewards.choice import Choice
 from burnish.rewards.conventions import Convention
 
 Spec = str | Callable[..., Any]
@@ -21,6 +22,7 @@ _FORMS = {
     "exact": "exact",
     "number": "number",
     "math": "math",
+    "choice": "choice",
     "gym": "gym",
     "regex": "regex:PATTERN",
     "format": "format[:TAG]",
@@ -81,6 +83,8 @@ def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
         return Reward(spec, reference_to(spec))
     if spec in ("exact", "number"):
         return Reward(getattr(builtin, spec), spec)
+    if spec == "choice":
+        return Reward(Choice(), spec)
     if spec in _VERIFIERS:
         return Reward(load_object(str(portable(spec, spec))), spec)
 
@@ -89,7 +93,7 @@ def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
         return Reward(builtin.Format(argument or "think"), spec)
     if kind == "overlong":
         return Reward(_overlong(argument), spec)
-    if not argument or kind in ("exact", "number", "format", *_VERIFIERS):
+    if not argument or kind in ("exact", "number", "choice", "format", *_VERIFIERS):
         raise _unknown(spec)
     if kind == "regex":
         return Reward(builtin.Regex(_compile(argument)), spec)

@@ -2,37 +2,49 @@
 
 import re
 import threading
+from decimal import Decimal
 from typing import Any
 
 from burnish.data.gym import task_of
 from burnish.extras import import_extra
-from burnish.rewards.builtin import is_blank
+from burnish.rewards.builtin import expected_answer, final_answer, is_blank
 
 SECONDS = 5
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+DECIMALS = 6
 _DELIMITED = re.compile(r"(?<!\\)\$.*(?<!\\)\$|\\boxed|\\\[|\\\(", re.DOTALL)
+_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}\b")
+_SCIENTIFIC = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w)")
+_DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)")
 
 
-def math(completion: str, answer: Any) -> float | None:
-    """1 if math-verify finds the completion's final answer equal to `answer`."""
+def math(completion: str, answer: Any, starts_in_reasoning: bool = False) -> float | None:
+    """1 if math-verify finds the final answer equal to `answer`."""
     if is_blank(answer):
         return None
     checker = import_extra("math_verify", "math", "The reward 'math'")
     # Its timeouts use signals, which only the main thread may set.
     seconds = SECONDS if threading.current_thread() is threading.main_thread() else None
-    final = str(answer).rpartition("####")[2].strip()
+    final, given, decimals = expected_answer(answer), final_answer(completion, starts_in_reasoning), DECIMALS
+    if _DECIMAL.fullmatch(plain := _written_out(final)):
+        # LaTeX reads the e of 1e-05 as Euler's number, and small numbers would all round to 0.
+        final, given, decimals = plain, _written_out(given), DECIMALS - min(Decimal(plain).adjusted() + 1, 0)
     # Bare LaTeX, such as 2\sqrt{3}, would be read as its first number.
     expected = checker.parse(final if _DELIMITED.search(final) else f"${final}$", parsing_timeout=seconds)
     if all(isinstance(each, str) for each in expected):  # What it cannot read, it gives back as text.
         raise ValueError(f"math-verify cannot read the answer {answer!r}.")
-    given = checker.parse(completion, parsing_timeout=seconds)
-    return float(checker.verify(expected, given, timeout_seconds=seconds))
+    is_bare = not (_DELIMITED.search(given) or _WORD.search(given) or "\n" in given or "#" in given)
+    found = checker.parse(f"${given.rstrip('.')}$" if is_bare else given, parsing_timeout=seconds)
+    return float(checker.verify(expected, found, float_rounding=decimals, timeout_seconds=seconds))
 
 
-def gym(completion: str, prompt: str, gym_task: str, gym_item: int) -> float:
+def gym(completion: str, prompt: str, gym_task: str, gym_item: int, starts_in_reasoning: bool = False) -> float:
     """1 for full marks from the task's own scorer, which gives part of them for merely naming the answer."""
     task = task_of(gym_task)
     item = task[int(gym_item)]
-    if not prompt.startswith(item["question"].rstrip()):
+    if item["question"].rstrip() not in prompt:
         raise ValueError(f"{gym_task} gave another question this time. Set PYTHONHASHSEED=0 for this task.")
-    return float(task.score_answer([completion, *_TAGGED.findall(completion)][-1].strip(), item) >= 1)
+    return float(task.score_answer(final_answer(completion, starts_in_reasoning), item) >= 1)
+
+
+def _written_out(text: str) -> str:
+    return _SCIENTIFIC.sub(lambda number: f"{Decimal(number[0]):f}", text)

@@ -19,6 +19,7 @@ from burnish.rewards.process import WorkerProcess
 from burnish.rewards.protocol import Begin, Description, Finish, Setup, receive, send
 from burnish.rewards.specs import resolve
 from burnish.rewards.state import Mirror
+from burnish.rewards.versions import version_of
 
 
 def main(channel_fd: int, trace_fd: int) -> None:
@@ -77,7 +78,9 @@ class _Server:
                 ) from error
             reward = resolve(spec, trust_remote_code=False)
             self._functions[name] = reward.function
-            descriptions[name] = Description(Convention(reward.function, name), reward.reference)
+            descriptions[name] = Description(
+                Convention(reward.function, name), reward.reference, version_of(reward.function)
+            )
         return descriptions
 
     def _begin(self, request: Begin) -> Outcome | None:

@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 from torch import Tensor
 
 from burnish.config.settings import Settings
-from burnish.data import PROMPTS, Renderer, Row, Shape
+from burnish.data import PROMPTS, Renderer, Row, Shape, Table
 from burnish.groups import Batch, Completion, Group, completions_of
 from burnish.model import hub
 from burnish.model.backbone import Backbone, longest_sequence
 from burnish.model.packing import micro_batches
+from burnish.rewards import Rewards
 from burnish.rollout import Engine
 from burnish.runlog.estimate import RowScore
 from burnish.runlog.metrics import Metrics
@@ -43,6 +44,8 @@ class Method(ABC, Generic[S]):
     shape: ClassVar[Shape] = PROMPTS
     default_lr: ClassVar[float] = 1e-6
     """For full weights. LoRA gets ten times as much."""
+    lr_falls_by: ClassVar[float] = 0.0
+    """The power of the model's size by which that rate falls, from a model of 135M parameters on."""
     whole_groups: ClassVar[bool] = False
     """Whether the loss needs all of a group's completions in one micro-batch."""
     shown: ClassVar[dict[str, str]] = {"loss": "loss"}
@@ -69,6 +72,7 @@ class Method(ABC, Generic[S]):
         """Held-out metrics that `--best` may name, and whether higher is better. The first decides."""
         self.companions: dict[str, list[str]] = {"trained": [], "frozen": [], "rewards": []}
         """The other models that `load` will load, for the estimate of memory."""
+        self.rewards: Rewards | None = None
         self.sharing = Sharing()
 
     @property
@@ -79,6 +83,9 @@ class Method(ABC, Generic[S]):
     def load_config(cls, name: str, trust_remote_code: bool) -> Any:
         """The config of the model to train, or an error if this method cannot train it."""
         return hub.load_causal_config(name, trust_remote_code=trust_remote_code)
+
+    def read(self, tables: Iterable[Table]) -> None:
+        """Is shown all the run's rows once, before any is encoded."""
 
     def load(self, models: Models) -> None:
         self.load_policy(models)
@@ -120,8 +127,8 @@ class Method(ABC, Generic[S]):
         return sum(map(len, completions_of(groups)))
 
     @abstractmethod
-    def evaluate(self, groups: list[Group]) -> list[RowScore]:
-        """Record held-out metrics, and return each group's part in the first of `goals`."""
+    def evaluate(self, groups: list[Group]) -> dict[str, list[RowScore]]:
+        """Record held-out metrics, and return each group's part in each of `goals`."""
 
     def samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
         """What samples.jsonl keeps of groups that were collected or evaluated."""
@@ -169,7 +176,7 @@ class Method(ABC, Generic[S]):
         return self.sharing.run(self, groups, work, tokens_to_come, in_step)
 
     def set_budgets(self, token_budget: int, cache_gb: float) -> None:
-        self.settings = self.settings.model_copy(update={"token_budget": token_budget, "cache_gb": cache_gb})
+        self.settings = self.settings.settled(token_budget=token_budget, cache_gb=cache_gb)
         vars(self).pop("engine", None)
 
     def check_companion(self, name: str, role: str, kind: str = "frozen") -> Any:

@@ -1,0 +1,191 @@
+"""Every chat template in TRL's package, against what transformers itself renders."""
+
+import json
+import re
+from functools import cache
+from importlib.util import find_spec
+from itertools import compress
+from pathlib import Path
+
+import pytest
+from tiny import tiny_tokenizer
+
+from burnish.data import Renderer, Row
+from burnish.data.reasoning import after_reasoning
+from burnish.data.targets import mark_reply, mark_turns
+from burnish.errors import InputError
+
+FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
+NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+TAGS = re.compile(r"<(?:\|[\w/]+\|?|\w+\||\uff5c[\w\u2581]+\uff5c|/?think|/assistant|\w+_of_\w+)>|\[/?[A-Z_]{4,}\]")
+ROW = Row(0, "row 1", {})
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "Looks outside.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}},
+    },
+}
+
+
+@cache
+def renderer_of(name):
+    source = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+    tokenizer = tiny_tokenizer(source)
+    tokenizer.add_tokens(sorted(set(TAGS.findall(source))), special_tokens=True)
+    # A token that spans the end of many prompts and the start of the turn after them.
+    tokenizer.add_tokens(["\n\n"])
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    return Renderer(tokenizer)
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def turns_of(renderer, sequences):
+    """Each stretch of trained tokens as text, with the ids before it."""
+    for each in sequences:
+        for start in (n for n, on in enumerate(each.trainable) if on and not each.trainable[n - 1]):
+            length = [*each.trainable[start:], False].index(False)
+            yield each.ids[:start], renderer.tokenizer.decode(each.ids[start : start + length])
+
+
+def prompt_of(renderer, messages):
+    options = {"add_generation_prompt": True, "return_dict": False}
+    ids = renderer.tokenizer.apply_chat_template(messages, **options)
+    if messages[-1]["content"] in renderer.tokenizer.decode(ids):
+        return ids
+    parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+    return renderer.tokenizer.apply_chat_template(parts, **options)
+
+
+def assert_ends_once(renderer, sequences):
+    trained = list(compress(sequences[-1].ids, sequences[-1].trainable))
+    assert [n for n, token in enumerate(trained) if token in renderer.end_ids] == [len(trained) - 1]
+
+
+def test_there_are_templates():
+    assert len(NAMES) > 20
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_turn_is_trained_after_its_prompt_of_inference(name):
+    renderer = renderer_of(name)
+    chat = [say("user", "Quito?"), say("assistant", "Lima"), say("user", "Quebec?"), say("assistant", "Oslo")]
+    (first, lima), (second, oslo) = turns_of(renderer, mark_turns(renderer, chat, ROW))
+    assert first == prompt_of(renderer, chat[:1])
+    if name.startswith("llava"):  # transformers cannot render its history from text.
+        assert "Lima" in renderer.decode(second)
+    else:
+        assert second == prompt_of(renderer, chat[:3])
+    assert "Lima" in lima and "Oslo" in oslo and "Qu" not in lima + oslo and "Lima" not in oslo
+
+    (only,) = mark_turns(renderer, chat[:2], ROW)
+    assert_ends_once(renderer, [only])
+    begun = renderer.starts_in_reasoning(first, Row(0, "", {"prompt": "Quito?"}))
+    assert after_reasoning(renderer.decode(only.ids[len(first) : -1]), begun).strip() == "Lima"
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_instructions_reach_the_context_or_are_refused(name, role):
+    renderer = renderer_of(name)
+    chat = [say(role, "Pirate"), say("user", "Quito?"), say("assistant", "Oslo")]
+    try:
+        ((context, written),) = turns_of(renderer, mark_turns(renderer, chat, ROW))
+    except InputError:
+        with pytest.raises(Exception):  # noqa: B017 (templates raise anything)
+            assert "Pirate" in renderer.tokenizer.decode(prompt_of(renderer, [say("system", "Pirate"), chat[1]]))
+    else:
+        assert "Pirate" in renderer.decode(context) and "Pirate" not in written and "Quito" not in written
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "turn",
+    [say("assistant", "<think>Hmm.</think>Oslo"), say("assistant", "Oslo", reasoning_content="Hmm.")],
+    ids=["inline", "apart"],
+)
+def test_reasoning_is_trained_unless_the_prompt_turns_it_off(name, turn):
+    renderer, asked = renderer_of(name), [say("user", "Quito?")]
+    prompt = renderer.tokenizer.decode(prompt_of(renderer, asked))
+    if prompt.rstrip().endswith(("</think>", "<channel|>")):
+        with pytest.raises(InputError, match="reasoning"):
+            mark_reply(renderer, asked, [turn], ROW)
+        return
+    try:
+        sequences = mark_reply(renderer, asked, [turn], ROW)
+    except InputError as error:
+        # Gemma 4's first templates print reasoning only beside a tool call.
+        assert name.startswith("gemma4") and "leaves out" in str(error)
+        return
+    ((context, written),) = turns_of(renderer, sequences)
+    assert context == prompt_of(renderer, asked) and written.index("Hmm.") < written.index("Oslo")
+    assert (prompt.rpartition("Quito")[2] + written).count("<think>") <= 1
+    assert_ends_once(renderer, sequences)
+    begun = renderer.starts_in_reasoning(context, Row(0, "", {"prompt": asked}))
+    assert after_reasoning(renderer.decode(sequences[0].ids[len(context) : -1]), begun).strip() == "Oslo"
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("begun", ["It is", "<think>Hmm, so"])
+def test_a_begun_turn_stays_begun(name, begun):
+    renderer = renderer_of(name)
+    prompt = [say("user", "Quito?"), say("assistant", begun)]
+    sequences = mark_reply(renderer, prompt, " Oslo", ROW)
+    ((context, written),) = turns_of(renderer, sequences)
+    text = renderer.tokenizer.decode(context)
+    assert context == renderer.prompt_as_ids(prompt, ROW) and text.endswith(begun.removeprefix("<think>"))
+    assert written.startswith(" Oslo")
+    assert_ends_once(renderer, sequences)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_templated_text_is_not_templated_again(name):
+    renderer = renderer_of(name)
+    ids = prompt_of(renderer, [say("user", "Quito?")])
+    assert renderer.prompt_as_ids(renderer.tokenizer.decode(ids), ROW) == ids
+    assert renderer.prompt_as_ids("Quito?", ROW) == ids
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("arguments", [{"city": "Oslo"}, '{"city": "Oslo"}'], ids=["dict", "text"])
+def test_a_tool_call_is_trained_whole_or_refused(name, arguments):
+    renderer = renderer_of(name)
+    call = {"type": "function", "id": "abcdefghi", "function": {"name": "weather", "arguments": arguments}}
+    chat = [say("user", "Wet?"), say("assistant", "", tool_calls=[call])]
+    if "tool_call" not in renderer.tokenizer.chat_template:
+        with pytest.raises(InputError, match=r"leaves out the call|fails on"):
+            mark_turns(renderer, chat, ROW)
+        return
+    try:
+        sequences = mark_turns(renderer, chat, ROW)
+    except InputError as error:
+        assert name.startswith("olmo3_think") and "leaves out the call" in str(error)
+        return
+    ((context, written),) = turns_of(renderer, sequences)
+    assert context == prompt_of(renderer, chat[:1])
+    assert "weather" in written and "Oslo" in written and '\\"' not in written and "{'city'" not in written
+    assert_ends_once(renderer, sequences)
+    if name.startswith(("gptoss", "gemma4_v3", "glm")):
+        assert written.endswith(("<|call|>", "<|tool_response>", "<|observation|>"))
+
+    chat += [say("tool", "Rain", name="weather", tool_call_id="abcdefghi"), say("assistant", "Very.")]
+    *_, (context, written) = turns_of(renderer, mark_turns(renderer, chat, ROW))
+    assert "Rain" in renderer.decode(context) and "Very." in written and "Rain" not in written
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("tools", [[TOOL], json.dumps([TOOL])], ids=["list", "text"])
+def test_tools_reach_the_prompt_or_are_refused(name, tools):
+    renderer, asked = renderer_of(name), [say("user", "Wet?")]
+    row = Row(0, "row 1", {"prompt": asked, "tools": tools})
+    options = {"tools": [TOOL], "add_generation_prompt": True, "return_dict": False}
+    expected = renderer.tokenizer.apply_chat_template(asked, **options)
+    if "weather" in renderer.tokenizer.decode(expected):
+        assert renderer.prompt_ids(row) == expected
+    else:
+        with pytest.raises(InputError, match="leaves out the tool 'weather'"):
+            renderer.prompt_ids(row)
