@@ -1,5 +1,6 @@
 """Recipes: settings as TOML. A run's config.toml is one, with a record of the versions that ran it."""
 
+import io
 import platform
 import tomllib
 from importlib.metadata import version
@@ -14,6 +15,7 @@ from burnish.config.options import suggestion
 from burnish.config.references import load_object
 from burnish.config.settings import Settings
 from burnish.errors import InputError
+from burnish.text import as_text
 
 FORMAT = 1
 """Of recipes and of the run folder as a whole."""
@@ -21,12 +23,11 @@ FORMAT = 1
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        # Read whole, since a recipe may come through a pipe.
+        with as_text(io.BytesIO(path.read_bytes()), f"The recipe {path}") as file:
+            return tomllib.loads(file.read())
     except OSError as error:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"The recipe {path} is not valid TOML: {error}.") from None
 

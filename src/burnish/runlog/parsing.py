@@ -1,13 +1,14 @@
 """From the bytes of a log, as people save, paste and interrupt them, to its rows."""
 
-import codecs
 import contextlib
+import io
 import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.errors import InputError
+from burnish.text import encoding_of
 
 MAX_DEPTH = 64
 HISTORY = "log_history"
@@ -17,13 +18,6 @@ _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s,\0]*")
 _COLON = re.compile(r"\s*:\s*")
 _FENCE = re.compile(r"\A```[a-z]*[ \t]*\n|\n```\Z")
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass
@@ -36,10 +30,8 @@ class Document:
 
 def decode(raw: bytes) -> str:
     """The text, without what a web page or a chat put around it. Bad bytes can only be in strings."""
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and raw[:2].count(0) == 1:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    text = raw.decode(encoding, "replace").strip()
+    # A log that a crash left padded with zeros is in no encoding, and still has whole rows.
+    text = raw.decode(encoding_of(io.BytesIO(raw)) or "utf-8", "replace").strip()
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if text.startswith("```"):
