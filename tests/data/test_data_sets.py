@@ -1,6 +1,7 @@
 """Data sets through `datasets`, on local folders laid out as the Hub's are."""
 
 import sys
+import zipfile
 
 import pytest
 from jobs import write_rows
@@ -68,6 +69,21 @@ def test_saved_to_disk(folder):
     splits = {"train": datasets.Dataset.from_list(TRAIN), "test": datasets.Dataset.from_list(TEST)}
     datasets.DatasetDict(splits).save_to_disk(folder)
     assert (rows("sums"), rows("sums:test"), rows("sums/test")) == (TRAIN, TEST, TEST)
+
+
+def test_a_card_that_says_where_rows_end_is_not_passed_over(folder):
+    (folder / "a.txt").write_text("One\nstory\n\nAnother\n")
+    card = "---\nconfigs:\n- config_name: default\n  data_files: a.txt\n  sample_by: paragraph\n---\n"
+    (folder / "README.md").write_text(card)
+    with pytest.raises(InputError, match=r"sets 'sample_by'.*to_json"):
+        rows("sums")
+
+
+def test_zipped_csv_whose_types_would_be_guessed(folder):
+    with zipfile.ZipFile(folder / "train.zip", "w") as archive:
+        archive.writestr("train.csv", "prompt,answer\nBond?,007\n")
+    with pytest.raises(InputError, match=r"packed CSV.*Unpack"):
+        rows("sums")
 
 
 def test_sources_named_from_any_directory(folder):

@@ -4,19 +4,22 @@ import datetime
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from burnish.data.columns import count_named, listed
+from burnish.data.expansion import rows_a_batch
 from burnish.data.packing import CHUNK, open_seekable
-from burnish.data.stream import Records, Stream
+from burnish.data.padding import without_padding
+from burnish.data.stream import Records, Stream, needed_columns
 from burnish.errors import InputError
 from burnish.extras import import_extra
 
 logger = logging.getLogger("burnish")
 
-BATCH_ROWS = 256
+_MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 
 
 def read_parquet(path: Path, name: str, wanted: Collection[str]) -> Stream:
@@ -24,24 +27,44 @@ def read_parquet(path: Path, name: str, wanted: Collection[str]) -> Stream:
 
 
 def _parquet_rows(path: Path, name: str, wanted: Collection[str]) -> Iterable[dict[str, Any]]:
+    with _open_parquet(path, name) as (file, reader):
+        columns = readable_columns(reader.schema_arrow, name, wanted)
+        step = rows_a_batch(file, name, columns, kept=columns)
+        batches = reader.iter_batches(step, columns=columns, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        yield from without_padding(rows, reader.schema_arrow, wanted, json_as_text=True)
+
+
+def measure_parquet(path: Path, name: str) -> int:
+    """`rows_a_batch`, for a reader that takes all the columns."""
+    with _open_parquet(path, name) as (file, reader):
+        kept = [each.name for each in reader.schema_arrow if not _has_bytes(each.type)]
+        return rows_a_batch(file, name, reader.schema_arrow.names, kept)
+
+
+@contextmanager
+def _open_parquet(path: Path, name: str) -> Iterator[tuple[IO[bytes], Any]]:
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {name}")
     with open_seekable(path) as file:
         try:
-            reader = parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
-            columns = readable_columns(reader.schema_arrow, name, wanted)
-            for batch in reader.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
-                yield from batch.to_pylist(maps_as_pydicts="strict")
-        except (OSError, ValueError, KeyError, OverflowError, NotImplementedError) as error:
+            yield file, parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
+        except (OSError, ValueError, KeyError, OverflowError, NotImplementedError, RecursionError) as error:
             raise InputError(
                 f"{name} cannot be read as Parquet ({str(error).strip()}). Copy or export it again."
             ) from None
 
 
 def readable_columns(schema: Any, name: str, wanted: Collection[str]) -> list[str]:
-    """All but pandas' row labels, and the images, audio and other bytes that nobody asked for."""
+    """All but pandas' row labels, and the hashes and other bytes that nobody asked for."""
     if repeated := [column for column, count in Counter(schema.names).items() if count > 1]:
         raise InputError(f"{name} names the column {repeated[0]!r} twice. Rename one.")
-    binary = [each.name for each in schema if _has_bytes(each.type) and not count_named([each.name], wanted)]
+    needed = needed_columns(schema.names, wanted)
+    binary = [each.name for each in schema if _has_bytes(each.type) and each.name not in needed]
+    if media := [column for column in binary if count_named([column], _MEDIA_COLUMNS)]:
+        raise InputError(
+            f"{name} has pictures or sound in {listed(media)}, which the model would never get: burnish "
+            "trains on text alone. If the rows make sense without, remove the column."
+        )
     if binary:
         logger.warning("%s: columns of binary data are left out: %s.", name, listed(binary))
     return [each for each in schema.names if each not in binary and not each.startswith("__index_level_")]

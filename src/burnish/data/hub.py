@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from burnish.data.arrow import arrow_records, readable_columns
+from burnish.data.arrow import arrow_records, measure_parquet, readable_columns
 from burnish.data.columns import listed
 from burnish.data.files import reader_for
+from burnish.data.padding import without_padding
 from burnish.data.stream import Stream
 from burnish.errors import InputError
 from burnish.extras import import_extra
@@ -16,6 +17,11 @@ from burnish.extras import import_extra
 logger = logging.getLogger("burnish")
 
 _TEXT_BUILDERS = ("csv", "json", "text")
+# Options in a card that decide where rows and cells begin and end.
+_ROW_OPTIONS = (
+    *("sample_by", "names", "column_names", "skiprows", "skipfooter", "nrows", "comment"),
+    *("quotechar", "quoting", "escapechar"),
+)
 
 
 def read_data_set(place: str, choices: list[str], name: str, wanted: Collection[str]) -> Stream:
@@ -35,9 +41,29 @@ def read_data_set(place: str, choices: list[str], name: str, wanted: Collection[
         split = _split(builder.config.data_files, choices, name)
         files = list(builder.config.data_files[split])
         if builder.name in _TEXT_BUILDERS and all(map(reader_for, files)):
+            _refuse_row_options(builder.config, name)
             # `datasets` would guess at types in these, and read the answer 007 as 7.
             return _read_files(files, datasets.DownloadManager().download(files), name, wanted)
-        return _read_arrow(datasets.load_dataset(place, config, split=split), name, wanted)
+        if builder.name == "csv":
+            raise InputError(f"{name} has packed CSV files, which only .gz may be. Unpack them.")
+        options = {"batch_size": _measure(datasets, builder, name)} if builder.name == "parquet" else {}
+        return _read_arrow(datasets.load_dataset(place, config, split=split, **options), name, wanted)
+
+
+def _refuse_row_options(config: Any, name: str) -> None:
+    usual = type(config)()
+    if given := [each for each in _ROW_OPTIONS if getattr(config, each, None) != getattr(usual, each, None)]:
+        raise InputError(
+            f"The card of {name} sets {listed(given)}, without which its rows would be misread. "
+            "Load it with datasets.load_dataset, and save it with to_json or to_parquet."
+        )
+
+
+def _measure(datasets: Any, builder: Any, name: str) -> int:
+    """`datasets` unpacks every split, whichever is asked for."""
+    files = [file for split in builder.config.data_files.values() for file in split]
+    copies = zip(files, datasets.DownloadManager().download(files), strict=True)
+    return min(measure_parquet(Path(copy), f"{name} ({Path(file).name})") for file, copy in copies)
 
 
 def _split(splits: Collection[str], choices: list[str], name: str) -> str:
@@ -63,8 +89,9 @@ def _read_files(files: list[str], copies: list[str], name: str, wanted: Collecti
 
 
 def _read_arrow(dataset: Any, name: str, wanted: Collection[str]) -> Stream:
-    rows = dataset.select_columns(readable_columns(dataset.features.arrow_schema, name, wanted))
-    return Stream(name, "row", arrow_records(rows.with_format(None), name), lists_as_text=True)
+    schema = dataset.features.arrow_schema
+    rows = dataset.select_columns(readable_columns(schema, name, wanted)).with_format(None)
+    return Stream(name, "row", arrow_records(without_padding(rows, schema, wanted), name), lists_as_text=True)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from burnish.data import gym
 from burnish.data.files import READERS, reader_for
 from burnish.data.hub import read_data_set
 from burnish.data.limits import too_deep
+from burnish.data.padding import without_padding
 from burnish.data.stream import Records, Stream
 from burnish.errors import InputError
 
@@ -30,7 +31,10 @@ def open_stream(source: Source, name: str | None, wanted: Collection[str]) -> St
             f"{name} is of type {type(source).__name__}. Give a path, a list of dicts or one "
             'datasets.Dataset, such as dataset["train"].'
         )
-    return Stream(name, "row", _read_memory(source, name))
+    records = _read_memory(source, name)
+    if (schema := getattr(getattr(source, "features", None), "arrow_schema", None)) is not None:
+        records = enumerate(without_padding((record for _, record in records), schema, wanted), 1)
+    return Stream(name, "row", records)
 
 
 def absolute_source(source: str) -> str:
