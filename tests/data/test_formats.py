@@ -218,6 +218,10 @@ def test_plain_text_is_a_row_a_line(read):
         (True, "General", "TRUE"),
         (datetime.date(2025, 3, 4), "d-mmm", "2025-03-04"),
         (datetime.time(9, 30), "h:mm", "9:30"),
+        (datetime.time(9, 30), "hh:mm:ss", "09:30:00"),
+        (datetime.time(21, 30), "h:mm AM/PM", "9:30 PM"),
+        (datetime.time(0, 1, 10, 500_000), "mm:ss.0", "01:10.5"),
+        (datetime.timedelta(hours=25, minutes=30), "[h]:mm", "25:30"),
         ("a_x000D_\nb_x0041_", "General", "a\nb_x0041_"),
         (None, "000", ""),
     ],
@@ -236,6 +240,14 @@ def test_workbook_with_a_cover_sheet_a_title_and_gaps(read, caplog):
     assert cells(table) == ROWS
     assert table[1].where == "a.xlsx row 6"
     assert "row 3 is the header" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_a_header_that_was_sorted_among_the_rows(read, suffix):
+    grid = [["a", "1"], ["b", "2"], GRID[0], ["z", "3"]]
+    content = workbook(grid) if suffix == "xlsx" else "\n".join(map(",".join, grid))
+    with pytest.raises(InputError, match="3 is the header, but has rows of data above it"):
+        read(f"a.{suffix}", content, required=ANSWER)
 
 
 def test_workbook_sheets_that_compete(read):
@@ -268,16 +280,59 @@ def test_workbook_that_understates_its_size(read):
     assert cells(read("a.xlsx", with_sheet_xml(workbook(GRID), b'ref="A1:B3"', b'ref="A1:A1"'))) == ROWS
 
 
-def test_workbook_dates_are_pointed_out(read, caplog):
-    read("a.xlsx", workbook([GRID[0], ["Three quarters?", datetime.date(2025, 3, 4)]]), required=ANSWER)
-    assert "typed as 3/4" in caplog.text
+def dated(header, number_format):
+    def style(book):
+        book.active["B2"].number_format = number_format
+
+    return workbook([header, ["Three quarters?", datetime.date(2025, 3, 4)]], edit=style)
+
+
+@pytest.mark.parametrize("number_format", ["d-mmm", "mmm-yy", "mm/dd/yy"])
+def test_a_needed_date_that_may_have_been_typed_otherwise_is_refused(read, number_format):
+    with pytest.raises(InputError, match=r"row 2: column 'answer' holds the date 2025-03-04.*as text"):
+        read("a.xlsx", dated(GRID[0], number_format), required=ANSWER)
+    with pytest.raises(InputError, match="column 'output' holds the date"):
+        read("a.xlsx", dated(["instruction", "output"], number_format), TARGETS)
+
+
+@pytest.mark.parametrize("number_format", ["yyyy-mm-dd", r"yyyy\-mm\-dd;@"])
+def test_a_needed_date_that_is_shown_as_it_is_read(read, caplog, number_format):
+    assert read("a.xlsx", dated(GRID[0], number_format), required=ANSWER)[0].columns["answer"] == "2025-03-04"
+    assert not caplog.text
+
+
+def test_workbook_with_hidden_rows(read):
+    def hiding(number):
+        grid = [*GRID[:2], [], GRID[2]]
+        return workbook(grid, edit=lambda book: setattr(book.active.row_dimensions[number], "hidden", True))
+
+    assert cells(read("a.xlsx", hiding(3))) == ROWS
+    with pytest.raises(InputError, match=r"row 4 is hidden.*Show"):
+        read("a.xlsx", hiding(4))
+
+
+def test_workbook_with_a_hidden_column(read):
+    content = workbook(GRID, edit=lambda book: book.active.column_dimensions.group("B", "D", hidden=True))
+    assert cells(read("a.xlsx", content)) == ROWS
+    with pytest.raises(InputError, match="hides the column 'answer'"):
+        read("a.xlsx", content, required=ANSWER)
 
 
 def test_parquet_values_become_json_values(read, caplog):
     row = {"prompt": CHAT, "day": datetime.date(2025, 3, 4), "price": decimal.Decimal("1.50"), "n": 7}
-    table = read("a.parquet", as_parquet([row | {"gap": float("nan"), "image": {"bytes": b"\xff"}}]))
+    table = read("a.parquet", as_parquet([row | {"gap": float("nan"), "hash": {"bytes": b"\xff"}}]))
     assert cells(table) == [{"prompt": CHAT, "day": "2025-03-04", "price": "1.50", "n": 7, "gap": None}]
-    assert "left out: 'image'" in caplog.text
+    assert "left out: 'hash'" in caplog.text
+
+
+def test_parquet_with_pictures_is_refused(read):
+    with pytest.raises(InputError, match=r"pictures or sound in 'images'.*remove the column"):
+        read("a.parquet", as_parquet([{"prompt": "What is this?", "images": [{"bytes": b"\xff"}]}]))
+
+
+def test_parquet_text_saved_as_bytes_reaches_the_prompt(read):
+    table = read("a.parquet", as_parquet([{"instruction": b"Add.", "input": b"3, 4"}]))
+    assert table[0].columns["prompt"] == "Add.\n\n3, 4"
 
 
 def test_parquet_without_pyarrow_names_the_extra(read, monkeypatch):

@@ -53,6 +53,8 @@ def test_encodings_and_line_endings(read, name, text, encoding, newline):
         "Sums, second batch\n" + CLEAN,
         CLEAN.replace("prompt,answer", " PROMPT ,Answer"),
         CLEAN.replace("007\n", "007\nprompt,answer\n"),
+        CLEAN.replace("007\n", "007\nPrompt,Answer\n"),
+        "Made by,Ann\nBatch,2\n\n" + CLEAN,
     ],
 )
 def test_spreadsheet_habits(read, text):
@@ -64,6 +66,8 @@ def test_spreadsheet_habits(read, text):
     [
         ("a.csv", CLEAN + "one, two,3\n", "a.csv line 5 has 3 cells"),
         ("a.csv", CLEAN + '"open,3\nnext,4\n', "a.csv line 5 has a stray or unclosed quote"),
+        ("a.csv", CLEAN + "first half\nsecond half,3\n", "a.csv line 5 has only 1 of the header's 2 cells"),
+        ("a.csv", CLEAN + "answer,prompt\n3,Sum?\n", "line 5 repeats the header in another order"),
         ("a.csv", CLEAN + " ,3\n", "a.csv line 5: column 'prompt' is empty"),
         ("a.csv", CLEAN.encode() + b"caf\xe9,1\n", "line 5 is not UTF-8"),
         ("a.csv", "Title\nquestion;answer\na;1\n", "'question', 'answer'.*--column prompt=question"),
@@ -94,11 +98,6 @@ def test_bad_files_name_the_cause(read, name, content, message):
 def test_missing_file(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         open_table(tmp_path / "none.csv", PROMPTS)
-
-
-def test_short_rows_are_filled_with_a_warning(read, caplog):
-    assert cells(read("prompt,note\na\n")) == [{"prompt": "a", "note": ""}]
-    assert "first on line 2" in caplog.text
 
 
 def test_json_cells_keep_their_types_and_absent_ones_are_none(read):

@@ -24,9 +24,33 @@ def as_typed(value: Any, number_format: str | None) -> str:
         return _number(value, _DECORATION.sub("", (number_format or "").partition(";")[0]).strip())
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
-    if isinstance(value, datetime.time) and not value.second and "s" not in (number_format or ""):
-        return f"{value:%H:%M}" if "hh" in (number_format or "") else f"{value.hour}:{value:%M}"
+    if isinstance(value, datetime.time | datetime.timedelta):
+        return _clock(value, (number_format or "").lower())
     return str(value)
+
+
+def is_shown_as_read(value: Any, number_format: str) -> bool:
+    """Not so a date in any form but year, month and day: what was typed is lost."""
+    pattern = _DECORATION.sub("", number_format).lower()
+    return not isinstance(value, datetime.date) or pattern.startswith("yyyy-mm-dd")
+
+
+def _clock(value: datetime.time | datetime.timedelta, pattern: str) -> str:
+    """A time of day, or a length of time such as the 25:30 that was typed."""
+    if isinstance(value, datetime.time):
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    minutes, rest = divmod(abs(value), datetime.timedelta(minutes=1))
+    hours, minutes = divmod(minutes, 60)
+    half = ""
+    if "am/pm" in pattern:
+        hours, half = hours % 12 or 12, " AM" if hours < 12 else " PM"
+    parts = [f"{hours:02}" if "hh" in pattern else str(hours), f"{minutes:02}"]
+    if "h" not in pattern and "s" in pattern and not hours:
+        del parts[0]
+    if rest or "s" in pattern:
+        parts.append(f"{rest.total_seconds():09.6f}".rstrip("0").rstrip("."))
+    sign = "-" if value < datetime.timedelta() else ""
+    return f"{sign}{':'.join(parts)}{half}"
 
 
 def _number(value: float, pattern: str) -> str:

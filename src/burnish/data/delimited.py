@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from burnish.data.grid import HEADER_SEARCH_ROWS, Header, Rows, possible_headers, records, warn_of_title
+from burnish.data.grid import HEADER_SEARCH_ROWS, Header, Rows, leave_out_title, possible_headers, records
 from burnish.data.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, too_long
 from burnish.data.stream import Records, Stream
 from burnish.data.textfile import lines_of, open_text
@@ -35,7 +35,7 @@ def _read(path: Path, name: str, wanted: Collection[str]) -> Records:
         if any(line.startswith("```") for line in above):
             raise InputError(f"{name} is wrapped in a Markdown code fence. Remove the lines with ```.")
         if any(line.strip(f"{_DELIMITERS} \n") and not line.startswith("sep=") for line in above):
-            warn_of_title(name, "line", header)
+            leave_out_title(_trial_rows(above, delimiter), header, name, "line")
         rows = _rows(chain(top[len(above) :], lines), header, delimiter, name)
         yield from records(rows, header, name, "line", _QUOTING_FIX)
 

@@ -47,7 +47,14 @@ def possible_headers(rows: Rows, wanted: Collection[str]) -> Iterator[Header]:
         widest_above = max(widest_above, row.width) if row.width else 0
 
 
-def warn_of_title(name: str, unit: str, header: Header) -> None:
+def leave_out_title(above: Rows, header: Header, name: str, unit: str) -> None:
+    """Several rows as wide as the header, right above it, are data among which it was sorted."""
+    widths = [Header(number, cells).width for number, cells in above]
+    if len(widths) > 1 and min(widths[-2:]) >= header.width:
+        raise InputError(
+            f"{name} {unit} {header.number} is the header, but has rows of data above it. "
+            f"Move it to the top. If they are a title, put an empty {unit} below them."
+        )
     logger.warning("%s: %s %d is the header; the text above it is left out.", name, unit, header.number)
 
 
@@ -61,40 +68,45 @@ def records(rows: Rows, header: Header, name: str, unit: str, surplus_fix: str) 
     # A column with no name, such as pandas' index, exists only where it holds something.
     unnamed = [f"column {place}" for place, column in enumerate(names, 1) if not column]
     keys = [column or f"column {place}" for place, column in enumerate(names, 1)]
-    short, echoes = Tally(), Tally()
+    echoes, folded = [], [column.casefold() for column in names]
+    named = set(folded) - {""}
     for number, cells in rows:
         if (not cells or cells[0].strip() in _BLANK) and "".join(cells).strip() in _BLANK:
             continue
         if len(cells) < last:
-            short.add(number)
-            cells = cells + [""] * (last - len(cells))
-        elif len(cells) > last and "".join(cells[last:]).strip():
+            raise InputError(
+                f"{name} {unit} {number} has only {len(cells)} of the header's {last} cells. If it is whole, "
+                "add a separator for each empty cell. Put a cell that holds a line break in quotes."
+            )
+        if len(cells) > last and "".join(cells[last:]).strip():
             raise InputError(
                 f"{name} {unit} {number} has {len(cells)} cells, but the header has {last}. {surplus_fix}"
             )
-        if names[-1] in cells[last - 1] and Header(number, cells[:last]).names == names:
-            echoes.add(number)
+        ends_in_a_name = cells[last - 1].strip().casefold() in named
+        if ends_in_a_name and _repeats(Header(number, cells[:last]), folded, f"{name} {unit}"):
+            echoes.append(number)
             continue
         record = dict(zip(keys, cells, strict=False))
         for key in unnamed:
             if not record[key]:
                 del record[key]
         yield number, record
-    short.warn(name, unit, "Rows with fewer cells than the header are filled with empty ones")
-    echoes.warn(name, unit, "Rows that repeat the header are left out")
+    if echoes:
+        logger.warning(
+            "%s: Rows that repeat the header are left out (%d, first on %s %d).",
+            name,
+            len(echoes),
+            unit,
+            echoes[0],
+        )
 
 
-@dataclass
-class Tally:
-    """One warning for an oddity, however many rows have it."""
-
-    rows: int = 0
-    first: int = 0
-
-    def add(self, number: int) -> None:
-        self.rows += 1
-        self.first = self.first or number
-
-    def warn(self, name: str, unit: str, what: str) -> None:
-        if self.rows:
-            logger.warning("%s: %s (%d, first on %s %d).", name, what, self.rows, unit, self.first)
+def _repeats(row: Header, folded: list[str], where: str) -> bool:
+    """Whether the row is the header again, as in files joined end to end."""
+    again = [column.casefold() for column in row.names]
+    if again != folded and sorted(again) == sorted(folded):
+        raise InputError(
+            f"{where} {row.number} repeats the header in another order, so the cells below it are in "
+            "other columns. Give both parts the same order."
+        )
+    return again == folded

@@ -9,13 +9,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from burnish.data.cellformats import as_typed
-from burnish.data.columns import count_named, listed
-from burnish.data.grid import HEADER_SEARCH_ROWS, Header, Tally, possible_headers, records, warn_of_title
+from burnish.data.cellformats import as_typed, is_shown_as_read
+from burnish.data.columns import listed
+from burnish.data.grid import HEADER_SEARCH_ROWS, Header, leave_out_title, possible_headers, records
+from burnish.data.hidden import Hidden, find_hidden
 from burnish.data.limits import ALWAYS_UNPACKED_BYTES, check_expansion
 from burnish.data.merges import fill_down, find_merges
 from burnish.data.packing import open_seekable
-from burnish.data.stream import Records, Stream
+from burnish.data.stream import Records, Stream, needed_columns
 from burnish.errors import InputError
 
 # Empty rows and cells take no room in the file, but each takes time to pass.
@@ -25,7 +26,7 @@ _AS_CSV = "If you trust it, save its sheet as CSV."
 
 
 class _Date(str):
-    """A cell that the spreadsheet took for a date or a time."""
+    """A cell that the spreadsheet took for a date, and shows in another form than 2025-03-04."""
 
 
 class _Fault(str):
@@ -80,23 +81,41 @@ def _table(sheets: dict[Any, Iterator[tuple[int, list[str]]]], name: str, wanted
     sheet = _choose_sheet(headers, name, wanted)
     header, top = headers[sheet], tops[sheet]
     if any("".join(cells).strip() for _, cells in top[: header.number - 1]):
-        warn_of_title(name, "row", header)
+        leave_out_title(top[: header.number - 1], header, name, "row")
     with sheet._get_source() as xml:
         below = fill_down(chain(top[header.number :], sheets[sheet]), find_merges(xml))
+    with sheet._get_source() as xml:
+        hidden = find_hidden(xml)
+    needed = needed_columns(header.names, wanted)
+    _refuse_hidden_columns(header, needed, hidden, name)
     rows = ((number, cells + [""] * (len(header.cells) - len(cells))) for number, cells in below)
-    needed, dates = [column for column in header.names if count_named([column], wanted)], Tally()
     for number, record in records(rows, header, name, "row", "Give the column a name, or clear the cell."):
+        if number in hidden.rows:
+            raise InputError(
+                f"{name} row {number} is hidden or filtered out. Show the hidden rows to use them, "
+                "or copy the visible ones to a new workbook."
+            )
         for column in needed:
-            if isinstance(record[column], _Fault):
-                raise InputError(
-                    f"{name} row {number}: column {column!r} holds {record[column]!r:.60}, an error or a "
-                    "formula with no saved result. Mend it or make it text, and save it from a spreadsheet."
-                )
-            if isinstance(record[column], _Date):
-                dates.add(number)
+            if isinstance(record[column], _Fault | _Date):
+                raise _unusable(record[column], f"{name} row {number}: column {column!r}")
         yield number, record
-    dates.warn(
-        name, "row", "Dates are read as 2025-03-04. If one was typed as 3/4, say, type it again as text"
+
+
+def _refuse_hidden_columns(header: Header, needed: list[str], hidden: Hidden, name: str) -> None:
+    for column in needed:
+        if hidden.has_column(header.names.index(column) + 1):
+            raise InputError(f"{name} hides the column {column!r}. Show it to use it, or else delete it.")
+
+
+def _unusable(cell: str, where: str) -> InputError:
+    if isinstance(cell, _Date):
+        return InputError(
+            f"{where} holds the date {cell}, which a spreadsheet also makes of a typed 3/4 or 1-2. "
+            "Format the cell as text and type it again, or format it as yyyy-mm-dd to use that date."
+        )
+    return InputError(
+        f"{where} holds {cell!r:.60}, an error or a formula with no saved result. "
+        "Mend it or make it text, and save it from a spreadsheet."
     )
 
 
@@ -151,4 +170,6 @@ def _result(cell: Any, formula: str) -> str:
 
 def _text(cell: Any) -> str:
     text = as_typed(cell.value, None if cell.data_type == "s" else cell.number_format)
-    return {"e": _Fault, "d": _Date}.get(cell.data_type, str)(text)
+    if cell.data_type == "d" and not is_shown_as_read(cell.value, cell.number_format):
+        return _Date(text)
+    return _Fault(text) if cell.data_type == "e" else text
