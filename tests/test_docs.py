@@ -111,8 +111,8 @@ def test_python_examples(code, inside):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/**/*.toml")), ids=lambda path: path.stem)
 def test_recipes_are_valid_settings(path):
-    method, values = read_recipe(path)
-    settings = find_method(method)[0](**values)
+    recipe = read_recipe(path)
+    settings = find_method(recipe.method)[0](**recipe.values)
     assert path.parent.name == "full-size" or (ROOT / settings.data).is_file()
 
 

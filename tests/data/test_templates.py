@@ -17,7 +17,10 @@ from burnish.errors import InputError
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
-TAGS = re.compile(r"<(?:\|[\w/]+\|?|\w+\||\uff5c[\w\u2581]+\uff5c|/?think|/assistant|\w+_of_\w+)>|\[/?[A-Z_]{4,}\]")
+TAGS = re.compile(
+    r"<(?:\|[\w/]+\|?|\w+\||\uff5c[\w\u2581]+\uff5c|/?think|/assistant|\w+_of_\w+)>|\[/?[A-Z_]{4,}\]"
+)
+NEVER_PRINT_CALLS = ("olmo3_think", "deepseek_r1_distill", "deepseekv3_v3", "mistral_v2")
 ROW = Row(0, "row 1", {})
 TOOL = {
     "type": "function",
@@ -27,6 +30,11 @@ TOOL = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}},
     },
 }
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def name(request):
+    return request.param
 
 
 @cache
@@ -70,7 +78,6 @@ def test_there_are_templates():
     assert len(NAMES) > 20
 
 
-@pytest.mark.parametrize("name", NAMES)
 def test_each_turn_is_trained_after_its_prompt_of_inference(name):
     renderer = renderer_of(name)
     chat = [say("user", "Quito?"), say("assistant", "Lima"), say("user", "Quebec?"), say("assistant", "Oslo")]
@@ -88,7 +95,6 @@ def test_each_turn_is_trained_after_its_prompt_of_inference(name):
     assert after_reasoning(renderer.decode(only.ids[len(first) : -1]), begun).strip() == "Lima"
 
 
-@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("role", ["system", "developer"])
 def test_instructions_reach_the_context_or_are_refused(name, role):
     renderer = renderer_of(name)
@@ -97,12 +103,13 @@ def test_instructions_reach_the_context_or_are_refused(name, role):
         ((context, written),) = turns_of(renderer, mark_turns(renderer, chat, ROW))
     except InputError:
         with pytest.raises(Exception):  # noqa: B017 (templates raise anything)
-            assert "Pirate" in renderer.tokenizer.decode(prompt_of(renderer, [say("system", "Pirate"), chat[1]]))
+            assert "Pirate" in renderer.tokenizer.decode(
+                prompt_of(renderer, [say("system", "Pirate"), chat[1]])
+            )
     else:
         assert "Pirate" in renderer.decode(context) and "Pirate" not in written and "Quito" not in written
 
 
-@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     "turn",
     [say("assistant", "<think>Hmm.</think>Oslo"), say("assistant", "Oslo", reasoning_content="Hmm.")],
@@ -129,7 +136,6 @@ def test_reasoning_is_trained_unless_the_prompt_turns_it_off(name, turn):
     assert after_reasoning(renderer.decode(sequences[0].ids[len(context) : -1]), begun).strip() == "Oslo"
 
 
-@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("begun", ["It is", "<think>Hmm, so"])
 def test_a_begun_turn_stays_begun(name, begun):
     renderer = renderer_of(name)
@@ -142,7 +148,6 @@ def test_a_begun_turn_stays_begun(name, begun):
     assert_ends_once(renderer, sequences)
 
 
-@pytest.mark.parametrize("name", NAMES)
 def test_templated_text_is_not_templated_again(name):
     renderer = renderer_of(name)
     ids = prompt_of(renderer, [say("user", "Quito?")])
@@ -150,7 +155,6 @@ def test_templated_text_is_not_templated_again(name):
     assert renderer.prompt_as_ids("Quito?", ROW) == ids
 
 
-@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("arguments", [{"city": "Oslo"}, '{"city": "Oslo"}'], ids=["dict", "text"])
 def test_a_tool_call_is_trained_whole_or_refused(name, arguments):
     renderer = renderer_of(name)
@@ -163,7 +167,7 @@ def test_a_tool_call_is_trained_whole_or_refused(name, arguments):
     try:
         sequences = mark_turns(renderer, chat, ROW)
     except InputError as error:
-        assert name.startswith("olmo3_think") and "leaves out the call" in str(error)
+        assert name.startswith(NEVER_PRINT_CALLS) and re.search("leaves out the call|fails on", str(error))
         return
     ((context, written),) = turns_of(renderer, sequences)
     assert context == prompt_of(renderer, chat[:1])
@@ -177,7 +181,6 @@ def test_a_tool_call_is_trained_whole_or_refused(name, arguments):
     assert "Rain" in renderer.decode(context) and "Very." in written and "Rain" not in written
 
 
-@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("tools", [[TOOL], json.dumps([TOOL])], ids=["list", "text"])
 def test_tools_reach_the_prompt_or_are_refused(name, tools):
     renderer, asked = renderer_of(name), [say("user", "Wet?")]

@@ -11,7 +11,7 @@ from burnish.cli.common import Checkpoint, Count, Json, ModelOrRun, Number, Swit
 from burnish.config.target import Sampled, Target, find_target
 from burnish.errors import InputError
 
-INHERITED = ("reward", "reward_weights", "reward_workers", "reward_timeout", "column")
+INHERITED = ("reward", "reward_weights", "reward_workers", "reward_timeout", "column", "prompt_template")
 
 
 def _as_for_grpo(name: str) -> Parameter:
@@ -42,6 +42,7 @@ def evaluate(
     top_k: Annotated[Count, _as_for_grpo("top_k")] = None,
     stop: Annotated[Texts, _as_for_grpo("stop")] = None,
     seed: Annotated[Count, _as_for_grpo("seed")] = None,
+    prompt_template: Annotated[Text, _as_for_grpo("prompt_template")] = None,
     system_prompt: Annotated[Text, _as_for_grpo("system_prompt")] = None,
     template_arg: Annotated[Texts, _as_for_grpo("template_arg")] = None,
     chat_template: Annotated[Text, _as_for_grpo("chat_template")] = None,
@@ -89,11 +90,13 @@ def evaluate(
     if task:
         given |= {"data": data or f"gym:{task}:test", "reward": reward or ["gym"], "task": None}
     elif data is None:
-        given |= _held_out(target, given)
-    settings = target.to_sample(given, INHERITED if target.was_sampled else ())
+        given["data"] = _held_out(target)
+    only_set_aside = not (task or data or target.recorded.get("eval"))
+    settings = target.to_sample(given, INHERITED)
     if not settings.reward:
         raise InputError("--reward is required, as in --reward number.")
 
+    from burnish.data.exposure import exposure_of, inherited_by
     from burnish.display.live import Display
     from burnish.display.scorecard import render_scorecard
     from burnish.inference.scoring import answers_of
@@ -101,9 +104,10 @@ def evaluate(
     from burnish.training.distributed import processes
 
     with Display(), processes.joined():
-        ours, theirs = answers_of(settings, str(target)), None
+        known = exposure_of(target.run) if target.run else inherited_by(target.model)
+        ours, theirs = answers_of(settings, str(target), known, only_set_aside), None
         if vs_base and target.base:
-            theirs = answers_of(target.for_base(settings), target.base)
+            theirs = answers_of(target.for_base(settings), target.base, known, only_set_aside)
     card = scorecard(ours, theirs, samples, pass_mark)
     if not launcher.rank():
         print(json.dumps(card) if as_json else render_scorecard(card))
@@ -112,16 +116,13 @@ def evaluate(
 _OWN = ("model", "samples", "temperature", "pass_mark", "checkpoint", "vs_base", "as_json")
 
 
-def _held_out(target: Target, given: dict[str, Any]) -> dict[str, Any]:
+def _held_out(target: Target) -> Any:
+    """The first held-out set, or else the data of which the run has set a share aside."""
     recorded = target.recorded
-    if target.run and not target.was_sampled:
-        raise InputError(f"--data is required: a file of prompts, which a run of {target.method} has not.")
     if sets := recorded.get("eval"):
-        return {"data": next(iter(sets.values()))}
+        return next(iter(sets.values()))
     if not recorded.get("holdout"):
-        raise InputError(f"--data is required{', since the run held nothing out' * bool(target.run)}.")
-    if given["seed"] is not None:
         raise InputError(
-            "Another --seed would hold out other rows than the run did. Drop it, or give --data."
+            "--data is required, since the run held nothing out." if target.run else "--data is required."
         )
-    return {name: recorded[name] for name in ("data", "holdout", "seed")}
+    return recorded["data"]

@@ -12,6 +12,7 @@ def resume(
     *,
     steps: Annotated[int | None, Parameter(metavar="N")] = None,
     allow_changed_data: Annotated[bool, Parameter(negative="", show_default=False)] = False,
+    trust_remote_code: Annotated[bool, Parameter(negative="", show_default=False)] = False,
 ) -> None:
     """Go on from a run's last whole checkpoint.
 
@@ -23,7 +24,9 @@ def resume(
         A new length for the run, which also extends a finished one.
     allow_changed_data
         Go on although a data file's rows are no longer the same.
+    trust_remote_code
+        Run the Python code that the folder names, although it was made elsewhere.
     """
     from burnish import api
 
-    api.resume(run, steps=steps, allow_changed_data=allow_changed_data)
+    api.resume(run, steps=steps, allow_changed_data=allow_changed_data, trust_remote_code=trust_remote_code)

@@ -19,7 +19,9 @@ class OfflineSettings(Settings):
 class GradedSettings(OfflineSettings):
     """With a reward, the model also answers the held-out rows itself."""
 
-    reward: RewardSpecs = option([], "Main", "Grade its own answers to held-out rows, as for grpo. Repeatable.")
+    reward: RewardSpecs = option(
+        [], "Main", "Grade its own answers to held-out rows, as for grpo. Repeatable."
+    )
     reward_weights: Numbers = option([], "Evaluation", "One weight for each reward. All 1 if unset.")
     max_new_tokens: int | None = option(
         None, "Evaluation", "The cap on such an answer. Twice the longest in the data.", gt=0

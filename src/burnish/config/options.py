@@ -35,7 +35,9 @@ def override(values: Mapping[str, Any], changes: Mapping[str, Any], **more: Iter
     """Apply changes to settings. A new length, reward or task replaces what went with the old one."""
     displaced = {"steps": ["epochs"], "epochs": ["steps"], "reward": ["reward_weights"], **more}
     displaced["task"] = ["data", "eval", "reward", "reward_weights"]
-    changed = [name for name, value in changes.items() if name in displaced and value not in (None, values.get(name))]
+    changed = [
+        name for name, value in changes.items() if name in displaced and value not in (None, values.get(name))
+    ]
     dropped = {key for name in changed for key in displaced[name]}
     return {key: value for key, value in values.items() if key not in dropped} | dict(changes)
 

@@ -1,50 +1,79 @@
 """Reads the settings of a run back from its folder."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from burnish.config.recipe import find_method, override, read_recipe
-from burnish.config.settings import Settings
+from burnish.config.recipe import Recipe, find_method, read_recipe
+from burnish.config.settings import SETTLED, Settings
+from burnish.config.trust import require_allowed
 from burnish.errors import InputError
-from burnish.runlog.run import Run, config_path
+from burnish.runlog.run import DATA, MODELS, Run, config_path
+
+PLACES = ("model", "teacher", "critic", "data", "eval", "reward")
+"""The settings that can point into a run's folder."""
 
 
-def recorded_values(run: Run) -> tuple[str, dict[str, Any]]:
-    """The run's method and its settings, unchecked. Files in the run's folder have moved with it."""
+def recorded_recipe(run: Run) -> Recipe:
+    """Files in the run's folder have moved with it."""
     if not config_path(run).is_file():
         inside = config_path(Run(run.folder.parent)).is_file()
         fix = f"Give the run itself: {run.folder.parent}" if inside else "Give the folder that was its --out."
         raise InputError(f"{run.folder} holds no run: it has no config.toml. {fix}")
-    name, values = read_recipe(config_path(run))
-    home = Path(str(values.get("out", run.folder)))
-
-    def here(source: Any) -> Any:
-        inside = isinstance(source, str) and Path(source).is_relative_to(home)
-        return str(run.folder / Path(source).relative_to(home)) if inside else source
-
-    values |= {"out": str(run.folder), "data": here(values.get("data"))}
-    if isinstance(values.get("eval"), dict):
-        values["eval"] = {name: here(source) for name, source in values["eval"].items()}
-    return name, values
+    recipe = read_recipe(config_path(run))
+    home = Path(str(recipe.values.get("out", run.folder)))
+    moves = {str(home / each): str(run.folder.resolve() / each) for each in (DATA, MODELS)}
+    return replace(recipe, values=relocated(recipe.values, moves) | {"out": str(run.folder)})
 
 
-def recorded_settings(run: Run, changes: dict[str, Any], method: Any = None) -> tuple[Settings, Any]:
+def relocated(values: dict[str, Any], moves: dict[str, str]) -> dict[str, Any]:
+    """The settings, after folders have moved from one path to another."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: moved(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(moved, value))
+        if not isinstance(value, str):
+            return value
+        kind = next((each for each in ("model:", "classifier:") if value.startswith(each)), "")
+        for old, new in moves.items():
+            rest = value.removeprefix(kind + old)
+            if rest != value and rest[:1] in ("", os.sep, ":"):
+                return kind + new + rest
+        return value
+
+    return values | {name: moved(values[name]) for name in PLACES if name in values}
+
+
+def recorded_settings(
+    run: Run, changes: dict[str, Any], method: Any = None, trust_code: bool = False
+) -> tuple[Settings, Any]:
     """The run's settings, and its method's class if that is a user's own."""
-    name, values = recorded_values(run)
+    recipe = recorded_recipe(run)
+    name = recipe.method
     if method is None and is_unnamed(name):
         raise InputError(
             f"The method {name} has no import path. Use burnish.resume(run, method={name[1:-1]})."
         )
+    used = dict(recipe.values, method=None if method else name)
+    if "reward" in changes:
+        used["reward"] = []
+    require_allowed(run, used, trust_code)
     settings_class, method = (method.Settings, method) if method else find_method(name)
 
-    recorded = values.get("reward", [])
-    if "reward" not in changes and (lost := [each for each in recorded if is_unnamed(each)]):
+    if lost := [each for each in used.get("reward", []) if is_unnamed(each)]:
         raise InputError(
             f"The reward {lost[0]} has no import path, so give all the run's rewards again from Python: "
             "burnish.resume(run, reward=[...])."
         )
     rewards = {"reward": changes.pop("reward")} if "reward" in changes else {}
-    return settings_class(**override(values, changes) | rewards), method
+    given = recipe.changed(changes) | rewards
+    # A run keeps what it settled at its start. Only a length in epochs follows the data.
+    kept = {name: value for name, value in recipe.derived.items() if name in SETTLED and name != "steps"}
+    settings_class(**kept | given)  # `settled` checks nothing.
+    return settings_class(**given).settled(**kept), method
 
 
 def is_unnamed(reference: Any) -> bool:

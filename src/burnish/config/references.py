@@ -17,6 +17,18 @@ from typing import Any
 
 from burnish.errors import InputError
 
+REWARD_FORMS = {
+    "exact": "exact",
+    "number": "number",
+    "math": "math",
+    "choice": "choice",
+    "gym": "gym",
+    "regex": "regex:PATTERN",
+    "format": "format[:TAG]",
+    "overlong": "overlong:SOFT:HARD",
+    "classifier": "classifier:MODEL:LABEL",
+    "model": "model:MODEL",
+}
 # Marks where imports start in a path, for packages that have no __init__.py to show it.
 _ROOT_MARK = "/./"
 
@@ -30,6 +42,12 @@ def load_object(reference: str) -> Any:
             raise InputError(f"{location} has no '{name}'.{_alternatives(found, part)}")
         found = getattr(found, part)
     return found
+
+
+def names_code(spec: str) -> bool:
+    """Whether a reward's or a method's spec is a reference, and no built-in one with an argument."""
+    kind, _, argument = spec.partition(":")
+    return bool(argument) and kind not in REWARD_FORMS
 
 
 def reference_to(obj: Any) -> str | None:

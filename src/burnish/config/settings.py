@@ -78,7 +78,9 @@ class Settings(BaseModel):
     best: str | None = option(None, "Evaluation", "The metric that picks the best checkpoint.")
 
     column: Pairs = option({}, "Data", "Read a column under another name: prompt=question. Repeatable.")
-    prompt_template: str | None = option(None, "Data", 'Builds the prompt from columns: "Which intent? {text}".')
+    prompt_template: str | None = option(
+        None, "Data", 'Builds the prompt from columns: "Which intent? {text}".'
+    )
     system_prompt: str | None = option(None, "Data", "System message for rows that have none.")
     template_arg: TypedPairs = option({}, "Data", "KEY=VALUE for the chat template. Repeatable.")
     chat_template: Text | None = option(None, "Data", "A Jinja file to use as the chat template.")
@@ -105,7 +107,7 @@ class Settings(BaseModel):
             super().__init__(**self.defaults_for(values) | values)
         except ValidationError as error:
             raise InputError(explain(error, type(self).model_fields)) from None
-        # What `defaults_for` filled in was not given, and must follow when the settings that it came from change.
+        # What `defaults_for` filled in was not given, and must follow the settings that it came from.
         self.__pydantic_fields_set__.intersection_update(name for name in values if values[name] is not None)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:

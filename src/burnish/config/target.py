@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from burnish.config.recorded import is_unnamed, recorded_values
+from burnish.config.recorded import is_unnamed, recorded_recipe
 from burnish.config.settings import OnlineSettings
+from burnish.config.trust import require_allowed
 from burnish.errors import InputError
 from burnish.runlog.manifest import find_damage
 from burnish.runlog.run import STATE, Run, checkpoints, config_path
@@ -27,16 +28,13 @@ class Target:
     method: str | None = None
     recorded: dict[str, Any] = field(default_factory=dict)
     """The run's settings."""
+    weights: dict[str, str] = field(default_factory=dict)
+    """The digests of the models that it read."""
 
     @property
     def base(self) -> str | None:
         """The model that the run started from."""
         return self.recorded.get("model")
-
-    @property
-    def was_sampled(self) -> bool:
-        """Whether the run's own data are prompts."""
-        return "max_new_tokens" in self.recorded
 
     def for_base(self, settings: "Sampled") -> "Sampled":
         """The base is prompted in the run's template too, while its file is there."""
@@ -56,6 +54,9 @@ class Target:
         values = {name: value for name, value in self.recorded.items() if name in names}
         if given.get("reward"):
             values.pop("reward_weights", None)
+            values.pop("reward", None)
+        if self.run:
+            require_allowed(self.run, values, bool(given.get("trust_remote_code")))
         values |= {name: value for name, value in given.items() if value is not None}
         if lost := list(filter(is_unnamed, values.get("reward", []))):
             raise InputError(f"The run's reward {lost[0]} has no import path. Give --reward file.py:name.")
@@ -75,7 +76,7 @@ def find_target(name: str, which: Which) -> Target:
     run = Run(path.parent if is_inside else path)
     if not (path.is_dir() and config_path(run).is_file()):
         return Target(name)
-    method, recorded = recorded_values(run)
+    recipe = recorded_recipe(run)
     saved = checkpoints(run)
     if not is_inside:
         path = (run.best if which == "best" else saved.get(max(saved, default=0))) or run.final
@@ -87,4 +88,4 @@ def find_target(name: str, which: Which) -> Target:
     # final/ is that of the last planned end, which an extended run may have passed.
     state = TrainerState(**json.loads((run.folder / STATE).read_bytes())) if step is None else None
     step = state.global_step if state and state.global_step == state.max_steps else step
-    return Target(str(path), run, step, method, recorded)
+    return Target(str(path), run, step, recipe.method, recipe.values, recipe.weights)

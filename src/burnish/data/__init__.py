@@ -1,6 +1,6 @@
 """From a user's file or rows to checked rows, their order and their token ids."""
 
-from burnish.data.holdout import overlap, split_holdout
+from burnish.data.holdout import split_holdout
 from burnish.data.loading import open_table
 from burnish.data.messages import prompt_text
 from burnish.data.order import Order
@@ -20,7 +20,6 @@ __all__ = [
     "Table",
     "absolute_source",
     "open_table",
-    "overlap",
     "prompt_text",
     "split_holdout",
 ]

@@ -24,5 +24,7 @@ def question_of(cells: Mapping[str, Any]) -> Prompt | None:
     if cells.get("messages") and not cells.get("chosen"):
         return before_last_reply(cells["messages"])
     chats = (cells.get(column) for column in ("completion", "chosen"))
-    whole = next((each for each in chats if isinstance(each, list) and each and each[0]["role"] != "assistant"), None)
+    whole = next(
+        (each for each in chats if isinstance(each, list) and each and each[0]["role"] != "assistant"), None
+    )
     return before_last_reply(whole) if whole else cells.get("prompt")

@@ -42,7 +42,9 @@ def derive_columns(found: Collection[str], accepted: Collection[str]) -> dict[st
         if output := names.get("output") or names.get("response"):
             derived["completion"] = Derived(output, lambda record: record[output])
     elif "rejected" not in accepted and "messages" not in accepted and (chosen := names.get("chosen")):
-        derived["prompt"] = Derived(chosen, lambda record: before_last_reply(conversation(parsed(record[chosen]))))
+        derived["prompt"] = Derived(
+            chosen, lambda record: before_last_reply(conversation(parsed(record[chosen])))
+        )
     return {column: each for column, each in derived.items() if column in accepted}
 
 

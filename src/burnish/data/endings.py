@@ -54,4 +54,6 @@ def find_endings(template: Template) -> Endings:
     twice = template.probe(QUESTION, CALLING | {"tool_calls": CALLING["tool_calls"] * 2}).partition(MARK)[2]
     # A mark that closes each of several calls ends no turn.
     has_own_end = last and ends[0] not in called and twice.count(last) <= 1
-    return Endings(added[ends[0]], added[last if last and has_own_end else ends[0]], closing.partition(ends[0])[2])
+    return Endings(
+        added[ends[0]], added[last if last and has_own_end else ends[0]], closing.partition(ends[0])[2]
+    )

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.data.table import Row, Table
+from burnish.data.table import Table
 from burnish.errors import InputError
 
 
@@ -23,13 +23,6 @@ def split_holdout(table: Table, fraction: float, seed: int) -> tuple[Table, Tabl
     cut = np.abs(np.cumsum(counts[:-1]) - fraction * len(table)).argmin()
     held_out = keys <= prompts[cut]
     return table.select(np.flatnonzero(~held_out).tolist()), table.select(np.flatnonzero(held_out).tolist())
-
-
-def overlap(train: Table, held_out: Table) -> list[Row]:
-    """The held-out rows whose prompt also stands in the training data."""
-    trained, asked = np.sort(train.prompt_hashes), held_out.prompt_hashes
-    seen = trained.searchsorted(asked, "right") > trained.searchsorted(asked, "left")
-    return [held_out[position] for position in np.flatnonzero(seen).tolist()]
 
 
 def _mix(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,28 +27,37 @@ _ROW_OPTIONS = (
 
 def read_data_set(place: str, choices: list[str], name: str, wanted: Collection[str]) -> Stream:
     """`choices` holds a config, a split, both in that order, or neither."""
+    stream, splits = _read_split(place, choices, name, wanted)
+    return replace(stream, unnamed_splits=() if set(choices) & set(splits) else tuple(map(str, splits)))
+
+
+def _read_split(
+    place: str, choices: list[str], name: str, wanted: Collection[str]
+) -> tuple[Stream, list[str]]:
+    """The rows, and the names of all the splits."""
     datasets = import_extra("datasets", "datasets", f"Reading {name}")
     if len(choices) > 2:
         raise InputError(f"{name} has too many parts. Write NAME:SPLIT, NAME:CONFIG or NAME:CONFIG:SPLIT.")
     with _explained(name):
         if any(Path(place, mark).is_file() for mark in ("dataset_dict.json", "state.json")):
             saved = datasets.load_from_disk(place)
-            splits = saved if isinstance(saved, Mapping) else {"train": saved}
-            return _read_arrow(splits[_split(splits, choices, name)], name, wanted)
+            parts = saved if isinstance(saved, Mapping) else {"train": saved}
+            return _read_arrow(parts[_split(parts, choices, name)], name, wanted), list(parts)
         config = None
         if len(choices) == 2 or (choices and choices[0] in datasets.get_dataset_config_names(place)):
             config, *choices = choices
         builder = datasets.load_dataset_builder(place, config)
-        split = _split(builder.config.data_files, choices, name)
+        splits = list(builder.config.data_files)
+        split = _split(splits, choices, name)
         files = list(builder.config.data_files[split])
         if builder.name in _TEXT_BUILDERS and all(map(reader_for, files)):
             _refuse_row_options(builder.config, name)
             # `datasets` would guess at types in these, and read the answer 007 as 7.
-            return _read_files(files, datasets.DownloadManager().download(files), name, wanted)
+            return _read_files(files, datasets.DownloadManager().download(files), name, wanted), splits
         if builder.name == "csv":
             raise InputError(f"{name} has packed CSV files, which only .gz may be. Unpack them.")
         options = {"batch_size": _measure(datasets, builder, name)} if builder.name == "parquet" else {}
-        return _read_arrow(datasets.load_dataset(place, config, split=split, **options), name, wanted)
+        return _read_arrow(datasets.load_dataset(place, config, split=split, **options), name, wanted), splits
 
 
 def _refuse_row_options(config: Any, name: str) -> None:

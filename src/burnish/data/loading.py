@@ -14,9 +14,9 @@ from burnish.data.identity import prompt_hash
 from burnish.data.limits import check_columns, too_deep
 from burnish.data.messages import CellError, before_last_reply, parse_message_list
 from burnish.data.prompt_template import PromptTemplate
-from burnish.data.shapes import RENDERED_COLUMNS, Layout, Shape
+from burnish.data.shapes import Layout, Shape
 from burnish.data.sources import Source, open_stream
-from burnish.data.stream import Stream
+from burnish.data.stream import TEMPLATE_COLUMNS, Stream
 from burnish.data.table import RowStore, Table
 from burnish.errors import BurnishError, InputError
 
@@ -68,7 +68,9 @@ def open_table(
     for column in (*required, *renames):
         if column not in checker.columns and (column not in computed or column in renames):
             raise missing_column(column, checker.found, renames, stream.name, required.get(column))
-    return Table(stream.name, tuple(checker.columns), store, range(len(store)), computed)
+    table = Table(stream.name, tuple(checker.columns), store, range(len(store)), computed)
+    table.unnamed_splits = stream.unnamed_splits
+    return table
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,15 @@ class _RowChecker:
         self.found: dict[str, None] = {}
         self.columns: dict[str, None] = {}
         self._stream, self._renames, self._template = stream, renames, template
-        self._wanted = (*wanted, *RENDERED_COLUMNS)
+        self._wanted = (*wanted, "system", *TEMPLATE_COLUMNS)
         self._shape = shape.having([*renames, "prompt"] if template else renames)
         self._has_choice = len(self._shape.layouts) > 1
         # The columns of a layout that the user has ruled out must not be taken for the row's.
-        self._ruled_out = set(shape.columns) - {"text", *self._shape.columns, *(template.columns if template else ())}
+        self._ruled_out = set(shape.columns) - {
+            "text",
+            *self._shape.columns,
+            *(template.columns if template else ()),
+        }
         self._prompt_is_whole_chat = loose(renames.get("prompt", "")) in CHAT_COLUMNS
         self._plans: dict[tuple[str, ...], _Plan] = {}
 
@@ -186,7 +192,8 @@ def _require_within_text(cells: Mapping[str, Any], origins: Mapping[str, str], w
         if cells.get(column) not in (None, "") and str(cells[column]).strip() not in cells["text"]:
             raise InputError(
                 f"{where} has a {column!r} that training on its 'text' would leave out. If that text is the "
-                f"{other}, add --column {other}={origins['text']}. To train on it alone, add --column text=text."
+                f"{other}, add --column {other}={origins['text']}. To train on it alone, add "
+                "--column text=text."
             )
 
 

@@ -119,8 +119,8 @@ def _check_extras(message: Message, number: int) -> None:
     for key in _TRAINING_KEYS:
         if message.get(key, 0) not in allowed:
             raise CellError(
-                f"has {key!r}: {message[key]!r:.20} in message {number}. An assistant's turn is trained (1) or "
-                "only context (0), and no other turn is trained. Change or remove it."
+                f"has {key!r}: {message[key]!r:.20} in message {number}. An assistant's turn is trained (1) "
+                "or only context (0), and no other turn is trained. Change or remove it."
             )
     for key in REASONING_KEYS:
         if not isinstance(message.get(key, ""), str):

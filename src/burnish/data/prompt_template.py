@@ -55,5 +55,7 @@ def _value(cells: Mapping[str, Any], column: str, keys: list[str]) -> str:
         else:
             raise CellError(f"{column!r} has no [{key}], which --prompt-template names. Mend one of them.")
     if isinstance(value, list | dict):
-        raise CellError(f"{column!r} holds {value!r:.60}. In --prompt-template, pick a text: {{{column}[0]}}.")
+        raise CellError(
+            f"{column!r} holds {value!r:.60}. In --prompt-template, pick a text: {{{column}[0]}}."
+        )
     return "" if value is None else str(value)

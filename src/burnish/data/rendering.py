@@ -87,7 +87,11 @@ class Renderer:
         with self._located(row):
             variables, system = _variables(row), _system(row)
             tools = [tool_name(tool) for tool in variables.pop("tools", [])]
-            lost = [flag for flag in self._flags if flag != "--system-prompt" or str(self._system_prompt) not in text]
+            lost = [
+                flag
+                for flag in self._flags
+                if flag != "--system-prompt" or str(self._system_prompt) not in text
+            ]
             lost += ["the column 'system'"] if system and system not in text else []
             lost += ["the column 'tools'"] if any(name not in text for name in tools) else []
             lost += ["the column 'chat_template_kwargs'"] if variables and not self.is_templated(text) else []
@@ -102,7 +106,9 @@ class Renderer:
         """The messages, with the row's system message or else the run's, unless they have their own."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if any(each["role"] == "user" and self.is_templated(each["content"]) for each in messages):
-            raise Unrenderable("a message holds text that is templated already. Give that text as the prompt.")
+            raise Unrenderable(
+                "a message holds text that is templated already. Give that text as the prompt."
+            )
         system = _system(row) or self._system_prompt
         if system is None or any(each["role"] == "system" for each in messages):
             return messages
@@ -112,7 +118,9 @@ class Renderer:
     def reading(self, row: Row) -> Iterator[Template]:
         """The template with the row's variables. What it cannot render is reported with the row's place."""
         if not self._has_template:
-            raise InputError(f"{row.where}: the prompt is a list of messages, but {_NO_TEMPLATE}, or use text.")
+            raise InputError(
+                f"{row.where}: the prompt is a list of messages, but {_NO_TEMPLATE}, or use text."
+            )
         with self._located(row):
             variables = _variables(row)
             template = self._template_with(json.dumps(variables)) if variables else self._template
@@ -222,8 +230,8 @@ def _parsed(row: Row, column: str, kind: type) -> Any:
             cell = [json.loads(each) if isinstance(each, str) else each for each in cell]
     if not isinstance(cell, kind | None):
         raise Unrenderable(
-            f"the column {column!r} must hold a JSON {'list' if kind is list else 'object'}, not {cell!r:.60}. "
-            f"If it means something else, rename it with --column other={column}."
+            f"the column {column!r} must hold a JSON {'list' if kind is list else 'object'}, "
+            f"not {cell!r:.60}. If it means something else, rename it with --column other={column}."
         )
     return kind(cell or ())
 

@@ -7,9 +7,6 @@ from typing import Any
 from burnish.data.messages import conversation, plain_text, reply, text_or_messages
 from burnish.errors import InputError
 
-RENDERED_COLUMNS = ("system", "tools", "chat_template_kwargs")
-"""These reach the chat template in every layout."""
-
 # Each column that must be there, with the function that returns its cell normalised or raises CellError.
 Layout = Mapping[str, Callable[[Any], Any]]
 

@@ -106,6 +106,8 @@ class Table:
         """`computed` columns follow from the settings. They are no part of the data's fingerprint or copy."""
         self.name = name
         self.columns = columns
+        self.unnamed_splits: tuple[str, ...] = ()
+        """A data set's splits, if the source named none of them."""
         self._computed = computed
         self._store = store
         self._indices = indices

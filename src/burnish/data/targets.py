@@ -35,7 +35,9 @@ class Exchange:
     def messages(self) -> list[Message]:
         if not self.is_begun:
             return [*self.asked, *self.answered]
-        whole = self.answered[0] | {"content": with_inline_reasoning(self.asked[-1]) + self.answered[0]["content"]}
+        whole = self.answered[0] | {
+            "content": with_inline_reasoning(self.asked[-1]) + self.answered[0]["content"]
+        }
         return [*self.asked[:-1], whole, *self.answered[1:]]
 
 
@@ -97,7 +99,9 @@ def join(renderer: Renderer, prompt: Prompt, reply: Prompt, row: Row) -> Exchang
     if answered[0]["role"] in ("assistant", "tool") or (answered[0]["role"] == "user" and goes_on):
         return Exchange(asked, answered)
     if len(answered) < 2:
-        raise InputError(f"{row.where}: the reply is a message from {answered[0]['role']!r}. Give the assistant's.")
+        raise InputError(
+            f"{row.where}: the reply is a message from {answered[0]['role']!r}. Give the assistant's."
+        )
     size = len(asked) if answered[: len(asked)] == asked and len(asked) < len(answered) else len(answered) - 1
     return Exchange([*instructions_beside(asked, answered, row), *answered[:size]], answered[size:])
 

@@ -115,7 +115,8 @@ class Template:
     def _wants_arguments_as_text(self) -> bool:
         """Given a dict, such a template fails, or prints it as Python's source."""
         as_dict, as_text = (
-            self._try(self._with_parts([QUESTION, _with_calls_spelled(CALLING, each)])) for each in (False, True)
+            self._try(self._with_parts([QUESTION, _with_calls_spelled(CALLING, each)]))
+            for each in (False, True)
         )
         return MARK in as_text and (MARK not in as_dict or str(_ARGUMENTS) in as_dict)
 
@@ -181,7 +182,9 @@ def function_of(call: Any) -> dict[str, Any]:
     except (ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, dict):
-        raise Unrenderable(f"the arguments of the call to {function['name']!r} are no JSON object. Mend them.")
+        raise Unrenderable(
+            f"the arguments of the call to {function['name']!r} are no JSON object. Mend them."
+        )
     return {"name": function["name"], "arguments": arguments}
 
 

@@ -61,10 +61,14 @@ def written_turn(template: Template, earlier: list[Message], turn: Message, prom
     return written
 
 
-def rest_of_turn(template: Template, earlier: list[Message], begun: Message, rest: Message, prompt: str) -> str:
+def rest_of_turn(
+    template: Template, earlier: list[Message], begun: Message, rest: Message, prompt: str
+) -> str:
     """What follows `prompt`, which ends in the `begun` turn, when the model goes on with `rest`."""
     if reasoning_of(rest):
-        raise Unrenderable("the prompt begins the answer, so its reasoning comes too late. Remove one of them.")
+        raise Unrenderable(
+            "the prompt begins the answer, so its reasoning comes too late. Remove one of them."
+        )
     messages = [*earlier, _with_content(rest, MARK)]
     template.require_shown(messages, first=len(earlier))
     closing = template.render(messages).partition(MARK)[2]
@@ -81,7 +85,9 @@ def _after_prompt(template: Template, earlier: list[Message], turn: Message, pro
     marked = [*earlier[:-1], earlier[-1] | {"content": f"{earlier[-1]['content']}{MARK}e"}]
     texts = template.render(marked, opening=True), template.render([*marked, turn])
     if not all(f"{MARK}e" in text for text in texts):
-        raise Unrenderable(f"{template.name} hides where message {len(earlier) + 1} starts, so {ANOTHER_TEMPLATE}.")
+        raise Unrenderable(
+            f"{template.name} hides where message {len(earlier) + 1} starts, so {ANOTHER_TEMPLATE}."
+        )
     opening, answered = (text.rpartition(f"{MARK}e")[2] for text in texts)
     pairs = zip(_PIECES.findall(opening), _PIECES.findall(answered), strict=False)
     shared = sum(len(piece) for piece, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
@@ -101,7 +107,9 @@ def _shows(written: str, parts: list[str]) -> bool:
 
 def _has_closed_reasoning(prompt: str) -> bool:
     """gpt-oss closes its reasoning with the very marks that start every turn, so those alone say nothing."""
-    return prompt.rstrip().endswith(CLOSING) or "".join(in_think_marks(prompt).split()).endswith(OPENING + CLOSING)
+    return prompt.rstrip().endswith(CLOSING) or "".join(in_think_marks(prompt).split()).endswith(
+        OPENING + CLOSING
+    )
 
 
 def _without_second_opening(prompt: str, written: str) -> str:

@@ -107,9 +107,11 @@ class Display(logging.Handler):
         elif self._redraws:
             self._live.update(self._panel(activity), refresh=True)
 
-    def stepped(self, step: int, figures: Mapping[str, float], sample: Mapping[str, Any] | None) -> None:
+    def stepped(
+        self, step: int, steps: int, figures: Mapping[str, float], sample: Mapping[str, Any] | None
+    ) -> None:
         """The first of `figures` is the one whose trend is drawn."""
-        self._step, self._figures, self._sample = step, figures, sample or self._sample
+        self._step, self._steps, self._figures, self._sample = step, steps, figures, sample or self._sample
         self._trend.extend(list(figures.values())[:1])
         if self._redraws:
             self.busy("")

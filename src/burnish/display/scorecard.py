@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from burnish.display.text import figure, inert
+from burnish.display.text import figure, inert, never_applied
 
 REMARKS = {
     "completions/clipped_ratio": "{:.0%} of its answers were cut off by --max-new-tokens.",
-    "reward_failures": "A reward failed on {:.0f} of its answers, which are left out.",
+    "reward_failures": "A reward failed on {:.0f} of its answers, which count as the worst score.",
     "skipped_rows": "{:.0f} rows could not be used.",
 }
 
@@ -33,7 +33,16 @@ def render_scorecard(card: dict[str, Any]) -> str:
         if (value := side["metrics"].get(key))
     ]
     if change := changes.get("reward"):
-        notes.insert(0, f"Against its base: {change['verdict'].lower()}.")
+        notes.insert(0, f"Against its base: {inert(change['verdict'][0].lower() + change['verdict'][1:])}.")
+    notes += map(never_applied, card["unused_rewards"])
+    if card["on_trained_rows"]:
+        notes.append(
+            "It was trained on these prompts. They are not held out, and show nothing about new ones."
+        )
+    elif card["trained_rows"]:
+        notes.append(
+            f"{card['trained_rows']} more rows are left out, because it was trained on their prompts."
+        )
     return "\n".join([*lines, *[""] * bool(notes), *notes])
 
 

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
 
 from burnish import launcher
 from burnish.display.text import duration, figure, inert, one_line
-from burnish.runlog.estimate import RowScore, estimate, paired_change, verdict_on
+from burnish.runlog.estimate import RowScore, estimate, overall_verdict, paired_change, verdict_on
 
 EXAMPLE_WIDTH = 300
 COLOURS = {"Better": "green", "Worse": "red"}
@@ -17,12 +18,17 @@ COLOURS = {"Better": "green", "Worse": "red"}
 
 @dataclass(frozen=True)
 class Outcome:
-    """One held-out set, row by row, before and after training."""
+    """One measure of one set, row by row, before and after training."""
 
     title: str
     higher_is_better: bool
     before: Sequence[RowScore]
     after: Sequence[RowScore]
+    words: tuple[str, str] = ("Better", "Worse")
+    """For a gain and a loss. Only a measure of the model's own answers to unseen prompts earns these two."""
+    parts: Sequence["Outcome"] = ()
+    """The rewards that it is the sum of."""
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -60,23 +66,48 @@ def print_summary(summary: Summary) -> None:
 
 
 def _verdict(outcome: Outcome) -> list[Text]:
-    title = inert(outcome.title)
+    notes = [Text(inert(note), "yellow") for note in outcome.notes]
+    if not (found := _compared(outcome)):
+        said = f"{inert(outcome.title)}: no row was scored both before and after, so there is no verdict."
+        return [Text(said, "yellow"), *notes]
+    lines, parts = [Text(f"{inert(outcome.title)}: {found.figures}")], {}
+    for part in outcome.parts:
+        name = inert(part.title)
+        if each := _compared(part):
+            parts[name] = each.verdict, each.fell
+            lines.append(Text(f"  {name}: {each.figures}; {each.change}"))
+        elif after := estimate(part.after):
+            parts[name] = "", False
+            lines.append(Text(f"  {name}: {figure(after.mean)} after, and no rows to compare with"))
+    said = overall_verdict(found.verdict, parts)
+    said = dict(zip(("Better", "Worse"), outcome.words, strict=True)).get(said, said)
+    verdict = Text(said, f"bold {COLOURS.get(said, 'yellow')}")
+    joint = ". In total: " if said.startswith("Mixed") else ": "
+    return [*lines, Text.assemble(verdict, f"{joint}{found.change}."), *notes]
+
+
+class _Comparison(NamedTuple):
+    figures: str
+    verdict: str
+    change: str
+    fell: bool
+
+
+def _compared(outcome: Outcome) -> _Comparison | None:
     before, after = estimate(outcome.before), estimate(outcome.after)
     # A resume may have changed the set, or which of its rows can be used.
     same_rows = len(outcome.before) == len(outcome.after)
     paired = paired_change(outcome.before, outcome.after) if same_rows else None
     if not (before and after and paired):
-        return [Text(f"{title}: no row was scored both before and after, so there is no verdict.", "yellow")]
+        return None
     change, beyond_noise = paired
-    said = verdict_on(change, beyond_noise, higher_is_better=outcome.higher_is_better)
-    verdict = Text(said, f"bold {COLOURS.get(said, 'yellow')}")
     low, high = figure(change.mean - change.margin), figure(change.mean + change.margin)
     # With no spread to go by, an interval would claim a certainty that a few rows cannot give.
     spread = f"95% interval {low} to {high}" if change.stderr else "the same on every row"
-    return [
-        Text(
-            f"{title}: {figure(before.mean)} ± {figure(before.stderr)} before, "
-            f"{figure(after.mean)} ± {figure(after.stderr)} after (standard errors, {change.rows} rows)"
-        ),
-        Text.assemble(verdict, f": {'+' * (change.mean >= 0)}{figure(change.mean)}, {spread}."),
-    ]
+    return _Comparison(
+        f"{figure(before.mean)} ± {figure(before.stderr)} before, "
+        f"{figure(after.mean)} ± {figure(after.stderr)} after (standard errors, {change.rows} rows)",
+        verdict_on(change, beyond_noise, higher_is_better=outcome.higher_is_better),
+        f"{'+' if change.mean >= 0 else ''}{figure(change.mean)}, {spread}",
+        change.mean < 0 if outcome.higher_is_better else change.mean > 0,
+    )

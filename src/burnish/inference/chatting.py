@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from burnish.config.target import Sampled
+from burnish.data import Row
 from burnish.data.messages import Message
 from burnish.display.text import inert
 from burnish.errors import InputError
@@ -28,7 +29,9 @@ class Speaker:
     def answer(self, text: str, turn: int) -> None:
         sampler, renderer, shown = self.sampler, self.sampler.renderer, ""
         messages: list[Message] = [*self.history, {"role": "user", "content": text}]
-        prompt = renderer.prompt_as_ids(messages if renderer.text_is_chat else text, "This message")
+        prompt = renderer.prompt_as_ids(
+            messages if renderer.text_is_chat else text, Row(0, "This message", {})
+        )
         if len(prompt) >= sampler.context:
             raise InputError(f"The chat has outgrown the model's {sampler.context} tokens. Type /new.")
 

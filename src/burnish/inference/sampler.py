@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from burnish.config.target import Sampled
+from burnish.data.exposure import Exposure
 from burnish.groups import Batch
 from burnish.methods.online import OnlineMethod
 from burnish.model.device import keep_freed_memory
@@ -27,7 +28,7 @@ class Sampler(OnlineMethod[Sampled]):
 
 @contextlib.contextmanager
 def opened(settings: Sampled) -> Iterator[tuple[Sampler, Job]]:
-    job = prepared(settings, Sampler)
+    job = prepared(settings, Sampler, Exposure())
     assert isinstance(job.method, Sampler)
     keep_freed_memory()
     with contextlib.closing(job.method):

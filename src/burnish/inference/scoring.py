@@ -4,6 +4,7 @@ import logging
 import time
 
 from burnish.config.target import Sampled
+from burnish.data.exposure import Exposure
 from burnish.errors import BurnishError
 from burnish.inference.sampler import opened
 from burnish.methods.advantages import rewards_of
@@ -15,12 +16,15 @@ COMPLETIONS_AT_ONCE = 256
 SECONDS_BETWEEN_LINES = 10
 
 
-def answers_of(settings: Sampled, label: str) -> Answers:
-    """The rows are those of `data`, or the held-out ones if `holdout` is set."""
+def answers_of(settings: Sampled, label: str, known: Exposure, only_set_aside: bool) -> Answers:
+    """`known` is that of the run, also when its base answers, so that both get the same rows."""
     with opened(settings) as (sampler, job):
-        table = job.held_out[""] if settings.holdout else job.train
+        given = known.set_aside(job.train) if only_set_aside else job.train
+        unseen = known.unseen(given)
+        table = unseen or given
         log.info("Evaluating %s on %d rows of %s.", label, len(table), table.name)
         assert sampler.rewards
+        sampler.rewards.add_labels(known.labels)
         names = sampler.rewards.names
         totals: Rows = [[] for _ in range(len(table))]
         by_name: dict[str, Rows] = {name: [[] for _ in totals] for name in names}
@@ -37,6 +41,9 @@ def answers_of(settings: Sampled, label: str) -> Answers:
             if time.monotonic() - said > SECONDS_BETWEEN_LINES:
                 said = time.monotonic()
                 log.info("%d of %d rows", start + len(rows), len(table))
-    if not any(totals):
+    figures = sampler.metrics.result()
+    if not any(totals) or figures["reward_failures"] == sum(map(len, totals)):
         raise BurnishError(f"No answer of {label} got a score: each reward failed or returned None.")
-    return Answers(label, totals, by_name, sampler.metrics.result())
+    return Answers(
+        label, totals, by_name, figures, sampler.rewards.weights, len(given) - len(unseen), not unseen
+    )

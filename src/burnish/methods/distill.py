@@ -17,7 +17,8 @@ from burnish.training.models import Models
 
 
 class DistillMethod(OnlineMethod[Distill]):
-    default_lr: ClassVar[float] = 1e-5
+    default_lr: ClassVar[float] = 5e-5
+    lr_falls_by: ClassVar[float] = 0.54
     shown: ClassVar[dict[str, str]] = {"reverse KL": "reverse_kl"} | OnlineMethod.shown
     no_gradient_advice: ClassVar[str] = "The teacher gives every token the student's own probability."
 

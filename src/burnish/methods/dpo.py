@@ -1,6 +1,7 @@
 """DPO (Rafailov et al., 2023), with the losses of IPO, SLiC's hinge, SimPO and ORPO."""
 
 import zlib
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ REFERENCE_FREE = ("simpo", "orpo")
 
 
 class DPOMethod(PairMethod[DPO]):
+    default_lr: ClassVar[float] = 1e-5
+    lr_falls_by: ClassVar[float] = 0.54
+
     @property
     def uses_reference(self) -> bool:
         return self.settings.loss not in REFERENCE_FREE

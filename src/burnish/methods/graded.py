@@ -86,7 +86,9 @@ class GradedMethod(Method[S]):
             for group in share:
                 assert group.row
                 begun = self.renderer.starts_in_reasoning(group.prompt, group.row)
-                samples += [Sample(group.row.columns, c.text, c.ids, places[c], begun) for c in group.completions]
+                samples += [
+                    Sample(group.row.columns, c.text, c.ids, places[c], begun) for c in group.completions
+                ]
             return rewards.score(samples, self.state, key)
 
         with self.timer.phase("reward"):
@@ -125,7 +127,9 @@ class GradedMethod(Method[S]):
 
     def _make_failures_worst(self, scores: Scores, rewards: Rewards, remember: bool) -> None:
         """Left out, a sample would escape its score, and the policy would learn to make the reward fail."""
-        known = {key.removeprefix(_WORST): float(v) for key, v in self.memory.items() if key.startswith(_WORST)}
+        known = {
+            key.removeprefix(_WORST): float(v) for key, v in self.memory.items() if key.startswith(_WORST)
+        }
         for name, value in scores.fill_failures(rewards.weights, known).items():
             if value and remember:
                 self.memory[f"{_WORST}{name}"] = torch.tensor(value, dtype=torch.float64, device="cpu")

@@ -1,6 +1,7 @@
 """GRPO (Shao et al., 2024), with the choices that DAPO, Dr. GRPO, GSPO and CISPO make differently."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from burnish.training.models import Models
 
 
 class GRPOMethod(OnlineMethod[GRPO]):
+    default_lr: ClassVar[float] = 1e-5
+    lr_falls_by: ClassVar[float] = 0.54
+
     @property
     def uses_reference(self) -> bool:
         return bool(self.settings.kl_coef)
@@ -27,9 +31,9 @@ class GRPOMethod(OnlineMethod[GRPO]):
         wanted = len(groups)
         # DAPO's dynamic sampling: a group of equal rewards makes way for one that carries signal.
         for _ in range(self.settings.resample):
-            if sum(map(self._carries_signal, groups)) >= wanted:
+            if sum(map(self._carries_signal, groups)) >= wanted or not (more := draw()):
                 break
-            groups = sorted(groups + self.roll_out(draw()), key=self._carries_signal, reverse=True)
+            groups = sorted(groups + self.roll_out(more), key=self._carries_signal, reverse=True)
         return self.collect(groups[:wanted])
 
     def collect(self, groups: list[Group]) -> list[Group]:

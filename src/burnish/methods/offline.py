@@ -15,7 +15,7 @@ from burnish.groups import Batch, Completion, Group
 from burnish.methods.graded import EVALUATION_NOISE, GradedMethod
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
-from burnish.training.method import Method, UnusableRow, sample_row
+from burnish.training.method import UnusableRow, sample_row
 
 S = TypeVar("S", bound=OfflineSettings)
 
@@ -107,7 +107,9 @@ class OfflineMethod(GradedMethod[S]):
             raise InputError(f"{row.where} has no prompt for --reward to grade an answer to. Drop --reward.")
         prompt = self.renderer.prompt_ids(row)
         if len(prompt) >= self.context:
-            raise UnusableRow(f"has a prompt of {len(prompt)} tokens, and the model's context is {self.context}")
+            raise UnusableRow(
+                f"has a prompt of {len(prompt)} tokens, and the model's context is {self.context}"
+            )
         return Group(prompt, [], row, group.serial, group.split)
 
     def sampling(self, temperature: float) -> Sampling:

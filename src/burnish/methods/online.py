@@ -11,16 +11,14 @@ from torch import Tensor
 from burnish.config.settings import OnlineSettings
 from burnish.data import Renderer, Row
 from burnish.errors import BurnishError
-from burnish.groups import Batch, Completion, Group, completions_of
+from burnish.groups import Batch, Group
 from burnish.methods.graded import EVALUATION_NOISE, MINIBATCH_NOISE, TRAINING_NOISE, GradedMethod
 from burnish.methods.minibatches import minibatches_of
-from burnish.methods.sample_metrics import record_completions, record_scores
 from burnish.model.language_model import LanguageModel
-from burnish.rewards import Rewards, Sample, Scores
-from burnish.rollout import Request, Sampling
+from burnish.rewards import Scores
+from burnish.rollout import Sampling
 from burnish.runlog.estimate import RowScore
-from burnish.training.method import Method, UnusableRow, sample_row
-from burnish.training.models import Models
+from burnish.training.method import UnusableRow, sample_row
 
 S = TypeVar("S", bound=OnlineSettings)
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor
 
 from burnish.config.offline import OfflineSettings
-from burnish.data import PAIRS, Renderer, Row, Shape
+from burnish.data import PAIRS, Row, Shape
 from burnish.data.columns import loose
 from burnish.data.messages import Prompt
 from burnish.data.targets import Marked, instructions_beside, mark_reply, mark_text

@@ -18,7 +18,8 @@ from burnish.training.models import Models
 
 
 class RewardModelMethod(PairMethod[RewardModel]):
-    default_lr: ClassVar[float] = 1e-5
+    default_lr: ClassVar[float] = 5e-5
+    lr_falls_by: ClassVar[float] = 0.54
 
     def __init__(self, settings: RewardModel, renderer: Renderer, context: int) -> None:
         # RoBERTa and its kin have more positions than they read tokens, and only the tokenizer says so.
@@ -45,7 +46,10 @@ class RewardModelMethod(PairMethod[RewardModel]):
                 "reward model is saved without one. Drop --raw-prompts."
             )
         if is_plain_text(row):
-            ids, asked = renderer.text_ids(renderer.checked_text(f"{prompt}{reply}", row)), renderer.text_ids(str(prompt))
+            ids, asked = (
+                renderer.text_ids(renderer.checked_text(f"{prompt}{reply}", row)),
+                renderer.text_ids(str(prompt)),
+            )
         else:
             ids, asked = (
                 exchange_ids(renderer, prompt, reply, row),

@@ -18,6 +18,8 @@ MAX_KL_ERROR = 0.2
 
 
 class RLHFMethod(OnlineMethod[S]):
+    default_lr: ClassVar[float] = 1e-5
+    lr_falls_by: ClassVar[float] = 0.54
     shown: ClassVar[dict[str, str]] = OnlineMethod.shown | {"kl": "objective/kl"}
 
     @property

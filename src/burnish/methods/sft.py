@@ -12,7 +12,8 @@ from burnish.model.kernel import token_logps
 
 
 class SFTMethod(OfflineMethod[SFT]):
-    default_lr: ClassVar[float] = 2e-5
+    default_lr: ClassVar[float] = 3e-4
+    lr_falls_by: ClassVar[float] = 0.68
     shown: ClassVar[dict[str, str]] = {"loss": "loss", "token accuracy": "mean_token_accuracy"}
 
     def loss(self, batch: Batch) -> Tensor:

@@ -24,7 +24,9 @@ class Choice:
     def add_labels(self, answers: Iterable[Any]) -> None:
         for label in dict.fromkeys(_label(answer) for answer in answers if not is_blank(answer)):
             if not (words := _words(label)):
-                raise InputError(f"The label {label!r} has no letter or digit for 'choice'. Use --reward exact.")
+                raise InputError(
+                    f"The label {label!r} has no letter or digit for 'choice'. Use --reward exact."
+                )
             known = self.labels.setdefault(words, label)
             if _DECORATION.sub("", known).casefold() != _DECORATION.sub("", label).casefold():
                 raise InputError(

@@ -77,7 +77,9 @@ class Convention:
                 sample.text if isinstance(prompt, str) else [{"role": "assistant", "content": sample.text}]
             )
             offered = dict.fromkeys(self.columns) | _other_columns(sample, _BATCH_KEYWORDS | _SAMPLE_KEYWORDS)
-            rows.append(self._copies(offered | self._asked_for(sample) | {"prompts": prompt, "completions": reply}))
+            rows.append(
+                self._copies(offered | self._asked_for(sample) | {"prompts": prompt, "completions": reply})
+            )
         keys = dict.fromkeys(key for row in rows for key in row)
         ids = self._ids([list(sample.ids) for sample in samples])
         return {key: [row.get(key) for row in rows] for key in keys} | ids

@@ -75,7 +75,9 @@ class Classifier(_ModelReward):
         self._tokenizer.truncation_side = "right"
 
     def __call__(self, completions: list[str | Messages], starts_in_reasoning: list[bool]) -> list[float]:
-        logits = self._started.logits(list(map(self._encode, map(_text_of, completions, starts_in_reasoning))))
+        logits = self._started.logits(
+            list(map(self._encode, map(_text_of, completions, starts_in_reasoning)))
+        )
         independent = self._config.problem_type == "multi_label_classification" or logits.shape[1] == 1
         probabilities = logits.sigmoid() if independent else logits.softmax(dim=1)
         return probabilities[:, self._output].tolist()

@@ -47,7 +47,9 @@ class Scores:
         for name, values in self.by_name.items():
             seen = [0.0, known.get(name, 0.0), *(value for value in values if value is not None)]
             worst[name] = min(seen) if weights[name] >= 0 else max(seen)
-            values[:] = [worst[name] if name in names else v for v, names in zip(values, self.failed, strict=True)]
+            values[:] = [
+                worst[name] if name in names else v for v, names in zip(values, self.failed, strict=True)
+            ]
         totals = [weighted_sum(weights, values) for values in zip(*self.by_name.values(), strict=True)]
         worst[""] = min(0.0, known.get("", 0.0), *(total for total in totals if total is not None))
         self.total = [worst[""] if names else total for total, names in zip(totals, self.failed, strict=True)]
@@ -59,7 +61,10 @@ class Scores:
         size = sum(len(places) for places, _ in parts)
         whole = cls([None] * size, {}, [()] * size)
         for places, part in parts:
-            aligned: list[tuple[list[Any], list[Any]]] = [(whole.total, part.total), (whole.failed, part.failed)]
+            aligned: list[tuple[list[Any], list[Any]]] = [
+                (whole.total, part.total),
+                (whole.failed, part.failed),
+            ]
             for ours, theirs in ((whole.by_name, part.by_name), (whole.extras, part.extras)):
                 aligned += [(ours.setdefault(name, [None] * size), each) for name, each in theirs.items()]
             for target, values in aligned:
@@ -73,5 +78,7 @@ class Scores:
 
 def weighted_sum(weights: Mapping[str, float], values: Sequence[float | None]) -> float | None:
     """Of the rewards that apply."""
-    terms = [weight * value for weight, value in zip(weights.values(), values, strict=True) if value is not None]
+    terms = [
+        weight * value for weight, value in zip(weights.values(), values, strict=True) if value is not None
+    ]
     return sum(terms) if terms else None

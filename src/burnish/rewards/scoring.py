@@ -48,7 +48,9 @@ class Rewards:
             if name not in apart
         }
         described = {
-            name: Description(Convention(reward.function, name), reward.reference, version_of(reward.function))
+            name: Description(
+                Convention(reward.function, name), reward.reference, version_of(reward.function)
+            )
             for name, reward in self._here.items()
         }
         self._runner = InProcessRunner({name: reward.function for name, reward in self._here.items()})
@@ -133,7 +135,7 @@ class Rewards:
                 scores.first_failure = scores.first_failure or failure.sentence(name)
                 self._warn_once(
                     (name, "failure", failure.verb),
-                    f"{failure.sentence(name)} Such samples get the worst score, and later ones are only counted."
+                    f"{failure.sentence(name)} Such samples get the worst score; later ones are only counted."
                     f"\n{failure.trace}".rstrip(),
                 )
             self._collect_logs(scores, name, call, outcome)
@@ -149,8 +151,8 @@ class Rewards:
         if call.reward not in self.models:
             self._warn_once(
                 (call.reward, "slow"),
-                f"The reward '{call.reward}' has not answered for {waiting.PATIENCE_SECONDS:g} s, and may hang. "
-                f"The call fails after {call.timeout:g} s; --reward-timeout sets that.",
+                f"The reward '{call.reward}' has not answered for {waiting.PATIENCE_SECONDS:g} s, "
+                f"and may hang. The call fails after {call.timeout:g} s; --reward-timeout sets that.",
             )
 
     def _timeout_of(self, name: str) -> float | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from burnish.config.references import absolute_reference, load_object, reference_to
+from burnish.config.references import REWARD_FORMS, absolute_reference, load_object, names_code, reference_to
 from burnish.errors import InputError
 from burnish.extras import require_extra
 from burnish.rewards import builtin
@@ -18,18 +18,6 @@ from burnish.rewards.conventions import Convention
 
 Spec = str | Callable[..., Any]
 
-_FORMS = {
-    "exact": "exact",
-    "number": "number",
-    "math": "math",
-    "choice": "choice",
-    "gym": "gym",
-    "regex": "regex:PATTERN",
-    "format": "format[:TAG]",
-    "overlong": "overlong:SOFT:HARD",
-    "classifier": "classifier:MODEL:LABEL",
-    "model": "model:MODEL",
-}
 # The library that each needs. They run where a user's own functions do.
 _VERIFIERS = {"math": "math_verify", "gym": "reasoning_gym"}
 
@@ -53,10 +41,7 @@ def name_of(spec: Spec) -> str:
 
 
 def is_users_code(spec: Spec) -> bool:
-    if not isinstance(spec, str):
-        return True
-    kind, _, argument = spec.partition(":")
-    return bool(argument) and kind not in _FORMS
+    return not isinstance(spec, str) or names_code(spec)
 
 
 def can_hang(spec: Spec) -> bool:
@@ -151,13 +136,13 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 def _suggestion(kind: str) -> str:
-    close = difflib.get_close_matches(kind.lower(), _FORMS, n=1, cutoff=0.7)
-    return f" Did you mean {_FORMS[close[0]]}?" if close else ""
+    close = difflib.get_close_matches(kind.lower(), REWARD_FORMS, n=1, cutoff=0.7)
+    return f" Did you mean {REWARD_FORMS[close[0]]}?" if close else ""
 
 
 def _unknown(spec: str) -> InputError:
     head = spec.partition(":")[0]
     if head.endswith(".py"):
         return InputError(f"The reward '{spec}' names no function. Write {head}:NAME.")
-    forms = ", ".join([*_FORMS.values(), "file.py:name"])
+    forms = ", ".join([*REWARD_FORMS.values(), "file.py:name"])
     return InputError(f"Unknown reward '{spec}'.{_suggestion(head)} Use {forms} or package.module:name.")

@@ -37,7 +37,9 @@ def math(completion: str, answer: Any, starts_in_reasoning: bool = False) -> flo
     return float(checker.verify(expected, found, float_rounding=decimals, timeout_seconds=seconds))
 
 
-def gym(completion: str, prompt: str, gym_task: str, gym_item: int, starts_in_reasoning: bool = False) -> float:
+def gym(
+    completion: str, prompt: str, gym_task: str, gym_item: int, starts_in_reasoning: bool = False
+) -> float:
     """1 for full marks from the task's own scorer, which gives part of them for merely naming the answer."""
     task = task_of(gym_task)
     item = task[int(gym_item)]

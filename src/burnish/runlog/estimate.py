@@ -1,7 +1,7 @@
 """Held-out figures with their uncertainty. The unit is the row: its samples are not independent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 RowScore = Sequence[float]
@@ -9,6 +9,7 @@ RowScore = Sequence[float]
 
 # Fewer changed rows than this could all move one way by chance more than once in twenty.
 FEWEST_CHANGED_ROWS = 6
+NO_CHANGE = "No change beyond noise"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,18 @@ def paired_change(before: Sequence[RowScore], after: Sequence[RowScore]) -> tupl
 def verdict_on(change: Estimate, beyond_noise: bool, *, higher_is_better: bool) -> str:
     if beyond_noise:
         return "Better" if (change.mean > 0) == higher_is_better else "Worse"
-    return "Too few rows changed to tell" if abs(change.mean) > change.margin else "No change beyond noise"
+    return "Too few rows changed to tell" if abs(change.mean) > change.margin else NO_CHANGE
+
+
+def overall_verdict(total: str, parts: Mapping[str, tuple[str, bool]]) -> str:
+    """A sum can rise while one of its rewards falls. `parts` has each one's verdict, and whether it fell."""
+    better = [name for name, (said, _) in parts.items() if said == "Better"]
+    worse = [name for name, (said, fell) in parts.items() if fell and said != NO_CHANGE]
+    if worse and total != "Worse":
+        return f"Mixed: worse in {', '.join(worse)}" + (f", better in {', '.join(better)}" if better else "")
+    if total == "Better" and len(better) < len(parts):
+        return f"A gain in {', '.join(better) or 'the total'} only"
+    return total
 
 
 def _mean_and_shares(scores: Sequence[RowScore]) -> tuple[float, list[float]]:

@@ -1,7 +1,10 @@
 """Writes that a crash or a power cut leaves either whole or undone."""
 
 import contextlib
+import filecmp
+import itertools
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +13,11 @@ from burnish.errors import BurnishError
 
 UNFINISHED = ".unfinished"
 REPLACED = ".replaced"
+# These differ from one saving to the next, whether or not anyone has touched them.
+_WRITTEN_ANEW = re.compile(
+    r"(adapter/)?((adapter_)?model(-[-0-9of]+)?\.safetensors(\.index\.json)?|(adapter|tokenizer)_config\.json)"
+    r"|resume/.*|manifest\.json|trainer_state\.json"
+)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -34,6 +42,21 @@ def appearing(path: Path) -> Iterator[Path]:
         _delete(old)
     finally:
         _delete(draft)
+
+
+def keep_users_files(old: Path, draft: Path) -> None:
+    """Carry into the draft of a model's folder whatever the user has added to the old one or edited there."""
+    for path in sorted(old.rglob("*")):
+        name, new = path.relative_to(old), draft / path.relative_to(old)
+        if _WRITTEN_ANEW.fullmatch(name.as_posix()) or (path.is_dir() and not path.is_symlink()):
+            continue
+        if new.is_file():
+            if filecmp.cmp(path, new, shallow=False):
+                continue
+            names = (f"{name}.old-{number}" for number in itertools.count(1))
+            new = draft / next(each for each in names if not (old / each).exists())
+        new.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(path, new, follow_symlinks=False)
 
 
 @contextlib.contextmanager

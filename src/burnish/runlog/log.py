@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 # transformers, then Lightning and Weights & Biases, then LLaMA-Factory's and ms-swift's own line logs.
+MEASURE_CHANGED = "measure_changed"
+"""Marks the row after which a run scores in another way, so that earlier scores are no yardstick."""
 STEP_KEYS = ("step", "global_step", "current_steps", "global_step/max_steps")
 RENAMED = {"lr": "learning_rate"}
 LAST_STEP = 2**53
@@ -98,6 +100,7 @@ class Table:
     def __init__(self) -> None:
         self._steps: list[int] = []
         self._trains: list[bool] = []
+        self._comparable_from = 0
         self._parts: dict[str, list[tuple[NDArray[np.int64], Floats]]] = defaultdict(list)
 
     def __len__(self) -> int:
@@ -110,6 +113,8 @@ class Table:
             places, cells = blocks[tuple(row)]
             places.append(len(self._steps))
             cells.append(tuple(row.values()))
+            if MEASURE_CHANGED in row:
+                self._comparable_from = len(self._steps)
             step = step_of(row)
             self._steps.append(-1 if step is None else step)
             self._trains.append("loss" in row or "learning_rate" in row or "lr" in row)
@@ -130,6 +135,8 @@ class Table:
             places, values = parts[0]
             order = np.lexsort((places, steps[places]))
             order = order[kept[places[order]]]
+            if is_evaluation(key) or key.startswith(("reward", "objective/scores", "objective/rlhf_reward")):
+                order = order[places[order] >= self._comparable_from]
             if len(order):
                 series[key] = _one_a_step(Series(key, steps[places[order]], values[order]))
         return series, notes

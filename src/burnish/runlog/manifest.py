@@ -35,6 +35,16 @@ def find_damage(folder: Path) -> str | None:
     return None
 
 
+def foreign_files(folder: Path) -> list[Path]:
+    """Those in a checkpoint that it was not written with. Hidden ones are a file manager's."""
+    try:
+        written = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["sha256"]}
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return []
+    files = (path for path in folder.rglob("[!.]*") if path.is_file())
+    return [path for path in files if path.relative_to(folder).as_posix() not in written]
+
+
 def _hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

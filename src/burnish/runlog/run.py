@@ -14,6 +14,11 @@ from burnish.runlog.files import was_left_unfinished
 CONFIG = "config.toml"
 STATE = "trainer_state.json"
 DATA = "data"
+MODELS = "models"
+PROMPTS_SEEN = "prompts.safetensors"
+RESUME = "resume"
+"""A checkpoint's folder for what only training needs, where no loader of the model will come across it."""
+PROGRESS = "progress.json"
 
 
 class Run:
@@ -69,6 +74,13 @@ def checkpoints(run: Run) -> dict[int, Path]:
     return {step: checkpoint_path(run, step) for step in sorted(int(name[1]) for name in names if name)}
 
 
+def run_holding(model: Path) -> Run | None:
+    """The run of which this is the final model or a checkpoint."""
+    model = model.resolve()
+    is_saved = model.is_dir() and re.fullmatch(r"final|checkpoint-[0-9]+", model.name)
+    return Run(model.parent) if is_saved and config_path(Run(model.parent)).is_file() else None
+
+
 def require_unused(run: Run) -> None:
     folder = run.folder
     if config_path(run).exists() or (folder / STATE).exists() or checkpoints(run):
@@ -77,8 +89,8 @@ def require_unused(run: Run) -> None:
             f"Choose another --out, or go on with: burnish resume {shlex.quote(str(folder))}"
         )
     names = {path.name for path in folder.glob("[!.]*")}
-    if was_left_unfinished(config_path(run)):  # A start that was killed may have copied its rows.
-        names.discard(DATA)
+    if was_left_unfinished(config_path(run)):  # A start that was killed may have copied its inputs.
+        names -= {DATA, MODELS, PROMPTS_SEEN}
     if names or (folder.exists() and not folder.is_dir()):
         raise InputError(f"{folder} exists and is not an empty folder. Choose another --out.")
     home = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.runlog.estimate import Estimate, RowScore, estimate, paired_change, verdict_on
+from burnish.runlog.estimate import Estimate, RowScore, estimate, overall_verdict, paired_change, verdict_on
 
 Z = 1.96
 
 Rows = list[list[float]]
 """For each row, the values of those of its samples that got one."""
+RowScores = dict[str, list[RowScore]]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Answers:
     totals: Rows
     by_name: dict[str, Rows]
     metrics: dict[str, float]
+    weights: dict[str, float]
+    trained_rows: int = 0
+    """Rows of the data whose prompt the model was trained on. They are left out, unless no other is left."""
+    is_trained_on: bool = False
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -40,11 +45,34 @@ def scorecard(answers: Answers, base: Answers | None, samples: int, pass_mark: f
     ours = _row_scores(answers, samples, pass_mark)
     card: dict[str, Any] = {"rows": len(answers.totals), "samples": samples}
     card |= {"pass_reward": next(iter(answers.by_name)), "pass_mark": pass_mark} | _alone(answers, ours)
+    card |= {"trained_rows": answers.trained_rows, "on_trained_rows": answers.is_trained_on}
+    card["unused_rewards"] = [name for name, rows in answers.by_name.items() if not any(rows)]
     if base:
         theirs = _row_scores(base, samples, pass_mark)
         card["base"] = _alone(base, theirs)
-        card["change"] = {name: each for name in ours if (each := _change(theirs[name], ours[name]))}
+        card["change"] = _changes(theirs, ours, answers)
     return card
+
+
+def _changes(before: RowScores, after: RowScores, answers: Answers) -> dict[str, Any]:
+    rises = {f"rewards/{name}": weight >= 0 for name, weight in answers.weights.items()}
+    changes = {
+        name: each for name in after if (each := _change(before[name], after[name], rises.get(name, True)))
+    }
+    parts = {
+        name.removeprefix("rewards/"): (
+            each["verdict"],
+            each["mean"] < 0 if rises[name] else each["mean"] > 0,
+        )
+        for name, each in changes.items()
+        if name in rises
+    }
+    if total := changes.get("reward"):
+        total["verdict"] = overall_verdict(total["verdict"], parts)
+    if answers.is_trained_on:
+        for each in changes.values():
+            each["verdict"] = {"Better": "Higher", "Worse": "Lower"}.get(each["verdict"], each["verdict"])
+    return changes
 
 
 def _rewards(answers: Answers) -> dict[str, Rows]:
@@ -74,9 +102,9 @@ def _alone(answers: Answers, scores: dict[str, list[RowScore]]) -> dict[str, Any
     return {"model": answers.model, "measures": measures, "metrics": answers.metrics}
 
 
-def _change(before: Sequence[RowScore], after: Sequence[RowScore]) -> dict[str, Any] | None:
+def _change(before: Sequence[RowScore], after: Sequence[RowScore], rises: bool) -> dict[str, Any] | None:
     paired = paired_change(before, after)
-    return paired and _measure(paired[0]) | {"verdict": verdict_on(*paired, higher_is_better=True)}
+    return paired and _measure(paired[0]) | {"verdict": verdict_on(*paired, higher_is_better=rises)}
 
 
 def _measure(found: Estimate) -> dict[str, Any]:

@@ -16,17 +16,14 @@ from torch import Tensor
 
 from burnish.config.recipe import FORMAT
 from burnish.runlog.files import recover, remove
-from burnish.runlog.manifest import find_damage, write_manifest
-from burnish.runlog.run import CONFIG, STATE, Run, checkpoint_path, checkpoints
+from burnish.runlog.manifest import find_damage, foreign_files, write_manifest
+from burnish.runlog.run import CONFIG, PROGRESS, RESUME, STATE, Run, checkpoint_path, checkpoints
 from burnish.runlog.state import TrainerState
 from burnish.training.distributed import processes
 from burnish.training.distributed.slices import whole_pieces
-from burnish.training.models import RESUME
 from burnish.training.progress import Progress
 
 log = logging.getLogger("burnish")
-
-PROGRESS = "progress.json"
 
 
 @dataclass
@@ -87,6 +84,7 @@ def set_aside(folder: Path) -> None:
 
 
 def prune(run: Run, keep: int, best_step: int | None) -> None:
+    """A checkpoint in which the user has put files of their own stays."""
     for step, path in list(checkpoints(run).items())[:-keep]:
-        if step != best_step:
+        if step != best_step and not foreign_files(path):
             remove(path)

@@ -11,9 +11,10 @@ from burnish.display.text import figure
 from burnish.runlog.estimate import estimate
 from burnish.runlog.metrics import eval_key
 from burnish.runlog.run import Run, checkpoint_path
-from burnish.training.job import Job, split_name
+from burnish.training.job import Job
 from burnish.training.progress import Result
 from burnish.training.sharing import metrics_apart
+from burnish.training.splits import split_name
 
 log = logging.getLogger("burnish")
 
@@ -24,13 +25,19 @@ def evaluate(job: Job, name: str) -> tuple[Result, dict[str, float], list[dict[s
     method, started = job.method, time.perf_counter()
     with metrics_apart(method) as metrics:
         groups = job.encoder.encode(job.held_out[name], split_name(name))
-        scores = method.evaluate(groups)
+        measures = method.evaluate(groups)
     figures = metrics.result()
     samples = list(method.samples(groups))
-    goal = next(iter(method.goals))
+    for key in [key for key, rows in measures.items() if not estimate(rows)]:
+        figures.pop(key, None)  # It would be made of stand-ins for failures alone.
+    if name in job.splits.trained_on:
+        figures["rows_trained_on"] = len(groups)
+    goal, failures = next(iter(method.goals)), round(figures.get("reward_failures", 0))
+    scores = measures.pop(goal)
     if overall := estimate(scores):
         figures |= {goal: overall.mean, f"{goal}_stderr": overall.stderr}
         shown = f"{figure(overall.mean)} ± {figure(overall.stderr)}"
+        shown += f"  ({failures} failed, and count as the worst score)" if failures else ""
         log.info("step %d  %s %s", method.state.global_step, eval_key(name, goal), shown)
     else:
         log.warning("No row of %s was scored, so it has no %s.", job.held_out[name].name, goal)
@@ -42,7 +49,8 @@ def evaluate(job: Job, name: str) -> tuple[Result, dict[str, float], list[dict[s
         "steps_per_second": len(groups) / job.settings.batch_size / seconds,
     }
     row = {eval_key(name, key): value for key, value in figures.items()}
-    return Result(scores, next((each for each in samples if not each.get("given")), {})), row, samples
+    example = next((each for each in samples if not each.get("given")), {})
+    return Result(scores, example, measures, failures), row, samples
 
 
 def note_if_best(job: Job, figures: dict[str, float]) -> bool:

@@ -3,15 +3,17 @@
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from burnish import launcher
+from burnish.config.offline import GradedSettings
 from burnish.config.options import flag, suggestion
 from burnish.config.settings import OnlineSettings, Settings
-from burnish.data import Renderer, Table, open_table, overlap, split_holdout
+from burnish.data import Renderer, Table
+from burnish.data.exposure import Exposure
 from burnish.errors import InputError
 from burnish.model.device import claim, pick_device, pick_dtype, total_memory
 from burnish.model.hub import context_of, load_adapter_config, load_tokenizer
@@ -19,11 +21,15 @@ from burnish.runlog.metrics import eval_key
 from burnish.training.encoder import Encoder
 from burnish.training.memory import Footprint, Size
 from burnish.training.method import Method
+from burnish.training.progress import Progress
+from burnish.training.rates import default_rate
+from burnish.training.splits import Splits, open_splits
 from burnish.training.trackers import require_trackers
 
 log = logging.getLogger("burnish")
 
-LORA_LR_FACTOR = 10
+# Room for an answer to run longer than any in the data, before it counts as cut off.
+ANSWER_ROOM, SHORTEST_CAP = 2, 16
 
 
 @dataclass
@@ -32,33 +38,51 @@ class Job:
     """With nothing left open."""
     method: Method[Any]
     encoder: Encoder
-    sources: dict[str | None, Table]
-    """The training data under None and each evaluation set under its name, as they were given."""
-    train: Table
-    held_out: dict[str, Table]
+    splits: Splits
     higher_is_better: bool
     """Of `settings.best`."""
     footprint: Footprint
+    weights: dict[str, str] = field(default_factory=dict)
+    """The digest of each of `models`."""
+
+    @property
+    def train(self) -> Table:
+        return self.splits.train
+
+    @property
+    def held_out(self) -> dict[str, Table]:
+        return self.splits.held_out
 
     @property
     def steps(self) -> int:
+        """At most: a run that is counted in epochs ends sooner if a step draws several batches."""
         assert self.settings.steps
         return self.settings.steps
 
     @property
-    def splits(self) -> dict[str, Table]:
-        return {"train": self.train} | {split_name(name): table for name, table in self.held_out.items()}
+    def fingerprints(self) -> dict[str, str]:
+        return {split: table.fingerprint for split, table in self.splits.by_name.items()}
 
     @property
-    def fingerprints(self) -> dict[str, str]:
-        return {split: table.fingerprint for split, table in self.splits.items()}
+    def models(self) -> dict[str, str]:
+        """The models that the run reads, by their role."""
+        named = {
+            role: name for role, name in self.settings if role in ("model", "teacher", "critic") and name
+        }
+        graders = self.method.rewards.models if self.method.rewards else {}
+        return named | {f"reward {name}": model for name, model in graders.items()}
 
 
-def split_name(name: str) -> str:
-    return f"eval_{name}" if name else "eval"
+def planned_steps(job: Job, steps_done: int, progress: Progress) -> int:
+    """A length in epochs is one in batches, of which a step may draw several. The rest is estimated."""
+    if "steps" in job.settings.model_fields_set or not progress.extra_batches:
+        return job.steps
+    drawn = steps_done + progress.extra_batches
+    return steps_done + max(math.ceil((job.steps - drawn) * steps_done / drawn), 0)
 
 
-def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
+def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure) -> Job:
+    """`known` is what the starting weights have been trained on."""
     require_trackers(settings.track)
     trusted = settings.trust_remote_code
     config = method_class.load_config(settings.model, trusted)
@@ -70,47 +94,22 @@ def prepare(settings: Settings, method_class: type[Method[Any]]) -> Job:
         raw_prompts=settings.raw_prompts,
     )
     method = method_class(settings, renderer, context_of(config))
-
-    given: dict[str | None, Any] = {None: settings.data} | settings.eval
-    sources = {
-        name: open_table(
-            source,
-            method.shape,
-            renames=settings.column,
-            required=method.required_columns,
-            name=_label(name, source),
-        )
-        for name, source in given.items()
-    }
-    train, held_out = sources[None], {name: sources[name] for name in settings.eval}
-    if settings.holdout:
-        name = "holdout" if "" in held_out else ""
-        if name in held_out:
-            raise InputError(
-                "--holdout needs the name 'holdout' for its set. Rename the --eval set that has it."
-            )
-        train, held_out[name] = split_holdout(train, settings.holdout, settings.seed)
-    best, higher_is_better = _best_metric(settings.best, held_out, method.goals)
-    method.settings = settings.model_copy(update={"best": best, **_settle(settings, method, len(train))})
+    splits = open_splits(settings, method, known)
+    method.read(splits.sources.values())
+    best, higher_is_better = _best_metric(settings.best, splits.held_out, method.goals)
+    method.settings = settings.settled(
+        best=best, eval=splits.eval, **_settle(settings, method, len(splits.train))
+    )
 
     encoder = Encoder(method)
-    for table in (train, *held_out.values()):
+    for table in (splits.train, *splits.held_out.values()):
         if survey := encoder.check(table):
             log.info("%s", survey)
-    for name in settings.eval:
-        if seen := overlap(train, held_out[name]):
-            log.warning(
-                "%d of the %d prompts in %s also stand in the training data, so its scores may flatter the "
-                "model. The first is %s.",
-                *(len(seen), len(held_out[name]), held_out[name].name, seen[0].where),
-            )
+    if isinstance(settings, GradedSettings) and settings.reward and not settings.max_new_tokens:
+        cap = max(ANSWER_ROOM * encoder.longest_answer, SHORTEST_CAP)
+        method.settings = method.settings.settled(max_new_tokens=cap)
     footprint = _footprint(method, encoder.mean_lengths[0])
-    return Job(method.settings, method, encoder, sources, train, held_out, higher_is_better, footprint)
-
-
-def _label(name: str | None, source: Any) -> str | None:
-    """What messages call held-out rows that have no file's name to go by."""
-    return None if name is None or isinstance(source, str) else split_name(name)
+    return Job(method.settings, method, encoder, splits, higher_is_better, footprint)
 
 
 def _footprint(method: Method[Any], lengths: tuple[float, float]) -> Footprint:
@@ -149,11 +148,12 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
     if settings.warmup_steps >= steps:
         log.warning("The run's %d steps all lie within --warmup-steps, so it never reaches --lr.", steps)
     lora = _lora(settings)
-    default_lr = float(f"{method.default_lr * (LORA_LR_FACTOR if lora['lora_rank'] else 1):.12g}")
+    if (lr := settings.lr) is None:
+        parameters = Size.of(settings.model, settings.trust_remote_code).parameters
+        lr = default_rate(method, parameters, bool(lora["lora_rank"]))
     return lora | {
         "steps": steps,
-        "epochs": None,
-        "lr": default_lr if settings.lr is None else settings.lr,
+        "lr": lr,
         "eval_every": settings.eval_every or max(10, math.ceil(steps / 5)),
         "device": str(device),
         "dtype": pick_dtype(settings.dtype, device),

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from burnish import launcher
 from burnish.config.recipe import read_toml
 from burnish.config.settings import Settings
+from burnish.data.exposure import Exposure, exposure_of, inherited_by
 from burnish.display.live import Display
 from burnish.display.preview import Preview
 from burnish.display.summary import Summary
@@ -19,13 +21,13 @@ from burnish.errors import BurnishError, InputError
 from burnish.model.device import keep_freed_memory, total_memory
 from burnish.rewards.noise import seeded
 from burnish.runlog.lock import locked
-from burnish.runlog.run import Run, config_path, require_unused
-from burnish.training.changes import require_same_job, review_changes
+from burnish.runlog.run import MODELS, Run, config_path, require_unused
+from burnish.training.changes import checked_digests, digests_of, require_same_job, review_changes
 from burnish.training.checkpoints import Checkpoint, last_whole, set_aside
 from burnish.training.distributed import processes
 from burnish.training.dry_run import dry_run
 from burnish.training.fitting import describe, shortfall
-from burnish.training.job import Job, prepare
+from burnish.training.job import Job, planned_steps, prepare
 from burnish.training.loop import Trainer
 from burnish.training.method import Method
 from burnish.training.models import Models
@@ -38,7 +40,7 @@ MethodClass = type[Method[Any]]
 
 def preview(settings: Settings, method: MethodClass) -> Preview:
     with processes.joined():
-        job = prepared(settings, method)
+        job = prepared(settings, method, inherited_by(settings.model))
         memory = describe(job.footprint, _total_memory(job))
         if problem := _shortfall(job):
             log.info("%s", memory)
@@ -54,12 +56,15 @@ def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
             # The budgets may have been halved since the command first ran.
             recorded = processes.first(lambda: read_toml(config_path(run)))
             budgets = {name: recorded.get(name) for name in ("token_budget", "cache_gb")}
-            return _go_on(settings.model_copy(update=budgets), method, display, is_restart=True)
-        job = prepared(settings, method)
+            return _go_on(
+                _with_kept_models(settings, recorded).settled(**budgets), method, display, is_restart=True
+            )
+        job = prepared(settings, method, inherited_by(settings.model))
         with processes.entered_by_first(locked(run)):
             # Another run may have come and gone since the first look.
             processes.first(lambda: require_unused(run))
             with _loaded(job) as models:
+                job.weights = processes.first(lambda: digests_of(job))
                 return _train(job, models, display)
 
 
@@ -77,14 +82,17 @@ def _go_on(
 ) -> Summary:
     run = Run(settings.out)
     with processes.entered_by_first(locked(run)):
-        job = prepared(settings, method)
+        job = prepared(settings, method, processes.first(lambda: exposure_of(run)))
         if is_restart:
             processes.first(lambda: require_same_job(job, run))
         start, damaged = processes.first(lambda: last_whole(run))
+        job.weights = processes.first(lambda: checked_digests(job, run, start))
         if start:
             processes.gather(lambda: review_changes(job, start, allow_changed_data))
             done = start.state.global_step
-            more = " That is the planned end; --steps N goes further." * (done == job.steps)
+            more = " That is the planned end; --steps N goes further." * (
+                done == planned_steps(job, done, start.progress)
+            )
             log.info("Going on from step %d.%s", done, more)
         elif processes.first(run.final.exists) and not damaged:
             raise InputError(
@@ -99,16 +107,23 @@ def _go_on(
             return _train(job, models, display, start)
 
 
+def _with_kept_models(settings: Settings, recorded: dict[str, Any]) -> Settings:
+    """The run that lent a model may have gone on since."""
+    kept = Path(settings.out).resolve() / MODELS
+    names = [role for role in ("model", "teacher", "critic") if Path(recorded.get(role, "")).parent == kept]
+    return settings.settled(**{role: recorded[role] for role in names})
+
+
 def _train(job: Job, models: Models, display: Display, start: Checkpoint | None = None) -> Summary:
     return reported(Run(job.settings.out), Trainer(job, models, display, start).train)
 
 
-def prepared(settings: Settings, method: MethodClass) -> Job:
+def prepared(settings: Settings, method: MethodClass, known: Exposure) -> Job:
     """Every process reads the data itself, and they must all have read the same."""
     jobs: list[Job] = []
 
     def read() -> tuple[dict[str, str], int, float]:
-        jobs.append(prepare(settings, method))
+        jobs.append(prepare(settings, method, known))
         return jobs[0].fingerprints, jobs[0].footprint.token_budget, jobs[0].footprint.cache_gb
 
     fingerprints, token_budgets, caches = zip(*processes.gather(read), strict=True)
@@ -136,6 +151,15 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
         *(settings.method or type(job.method).__name__, settings.model, job.steps, settings.batch_size),
         *(len(job.train), settings.device, settings.dtype, spread),
     )
+    if "lr" not in settings.model_fields_set:
+        kind = "a LoRA adapter" if settings.lora_rank else "all weights"
+        size = f"{job.footprint.trained[0].parameters / 1e6:,.0f}M"
+        log.info(
+            "Learning rate %g, for %s of a model with %s parameters. --lr sets another.",
+            settings.lr,
+            kind,
+            size,
+        )
     if count > settings.batch_size:
         log.warning("A step has %d rows for %d processes, so some idle.", settings.batch_size, count)
     if problem := _shortfall(job):

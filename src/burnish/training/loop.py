@@ -20,18 +20,20 @@ from burnish.groups import Group
 from burnish.rewards.noise import seeded
 from burnish.runlog.metrics import Metrics
 from burnish.runlog.run import Run, checkpoint_path
+from burnish.training.changes import measure_of
 from burnish.training.checkpoints import Checkpoint
 from burnish.training.distributed import processes
 from burnish.training.evaluation import evaluate, note_if_best
 from burnish.training.gradient import accumulate, accumulate_sharded
 from burnish.training.interruptions import Abandoned, Interruptions
-from burnish.training.job import Job, split_name
+from burnish.training.job import Job, planned_steps
 from burnish.training.models import Models
 from burnish.training.optimizer import Optimizer, lr_factor
 from burnish.training.progress import Progress
 from burnish.training.record import Record
 from burnish.training.saver import Saver
 from burnish.training.sharing import Sharing
+from burnish.training.splits import split_name
 from burnish.training.verdict import summarise
 
 log = logging.getLogger("burnish")
@@ -48,6 +50,7 @@ class Trainer:
         self.optimizer = Optimizer(models.parameters(), job.settings)
         self.progress = start.progress if start else Progress()
         self.progress.fingerprints, self.progress.processes = job.fingerprints, launcher.count()
+        self.progress.measure = measure_of(job)
         if start:
             self.method.state, self.method.metrics = start.state, Metrics(start.progress.unlogged_metrics)
             self.method.memory.update(start.tensors("method"))
@@ -60,6 +63,7 @@ class Trainer:
         self._whole_memory: dict[str, Tensor] | None = None
         """The method's memory as it was between steps. None while there is no such state to go back to."""
         self._non_finite_streak = 0
+        self._last_lr_factor = 0.0
         self._counted_until = time.monotonic()
 
     def train(self) -> Summary:
@@ -95,7 +99,8 @@ class Trainer:
             if self.method.metrics.tallies and (last or step % settings.log_every == 0):
                 self._log()
             due = self.saver.is_due()
-            if progress.evaluated_step != step and (last or step % settings.eval_every == 0):
+            is_planned = last or step % settings.eval_every == 0 or step == progress.compared_from
+            if progress.evaluated_step != step and is_planned:
                 due |= self._evaluate() or last
             if due:
                 self._checkpoint()
@@ -145,9 +150,11 @@ class Trainer:
 
     def _plan(self) -> None:
         settings, state = self.settings, self.state
-        state.max_steps, state.train_batch_size = self.job.steps, settings.batch_size
+        state.max_steps = planned_steps(self.job, state.global_step, self.progress)
+        self._last_lr_factor = self._lr_factor(max(state.global_step - 1, 0))
+        state.train_batch_size = settings.batch_size
         state.num_train_epochs = math.ceil(
-            state.max_steps / math.ceil(len(self.job.train) / settings.batch_size)
+            self.job.steps / math.ceil(len(self.job.train) / settings.batch_size)
         )
         state.logging_steps, state.save_steps = settings.log_every, settings.save_every
         state.eval_steps = settings.eval_every or 0
@@ -160,7 +167,13 @@ class Trainer:
         self._interruptions.allow()
         method.timer.lap()
 
+        draws, left = 0, self.job.steps - state.global_step - self.progress.extra_batches
+
         def draw() -> list[Group]:
+            nonlocal draws
+            if draws and draws >= left and "steps" not in self.settings.model_fields_set:
+                return []
+            draws += 1
             serial = self.order.position
             rows = [self.job.train[index] for index in self.order.take(self.settings.batch_size)]
             groups = self.job.encoder.encode(rows, "train", serial)
@@ -172,7 +185,10 @@ class Trainer:
         norms = [self._update(update) for update in method.updates(groups)]
         self._commit()
         self.progress.steps_with_gradient += any(norms)
+        self.progress.extra_batches += max(draws - 1, 0)
+        self._last_lr_factor = self._lr_factor(state.global_step)
         state.global_step += 1
+        state.max_steps = planned_steps(self.job, state.global_step, self.progress)
         state.epoch = self.order.epoch
         state.num_input_tokens_seen += sum(len(g.prompt) + len(c.ids) for g in drawn for c in g.completions)
         samples = list(method.samples(drawn))
@@ -186,7 +202,7 @@ class Trainer:
         figures = method.metrics.result()
         shown = {label: figures[key] for label, key in method.shown.items() if key in figures}
         sample = samples[0] | {"prompt_text": prompt_text(samples[0]["prompt"])} if samples else None
-        self.display.stepped(state.global_step, shown, sample)
+        self.display.stepped(state.global_step, state.max_steps, shown, sample)
 
     def _update(self, groups: list[Group]) -> float:
         """One optimiser step. Returns the norm of the gradient that it applied."""
@@ -226,14 +242,16 @@ class Trainer:
         return loss
 
     def _lr_factor(self, steps_done: int) -> float:
-        return lr_factor(self.settings.lr_schedule, steps_done, self.settings.warmup_steps, self.job.steps)
+        return lr_factor(
+            self.settings.lr_schedule, steps_done, self.settings.warmup_steps, self.state.max_steps
+        )
 
     def _log(self) -> None:
         figures, self.method.metrics = self.method.metrics.result(), Metrics()
         steps = figures.pop("steps")
         figures |= {key: seconds / steps for key, seconds in figures.items() if key.startswith("timer/")}
         figures["step_time"] = figures["timer/training_step"]
-        figures["learning_rate"] = (self.settings.lr or 0) * self._lr_factor(self.state.global_step - 1)
+        figures["learning_rate"] = (self.settings.lr or 0) * self._last_lr_factor
         figures["num_tokens"] = self.state.num_input_tokens_seen
         self.record.log(figures)
 
@@ -249,7 +267,7 @@ class Trainer:
         progress.evaluated_step = state.global_step
         for name, (result, figures, samples) in evaluations.items():
             progress.latest[name] = result
-            if not state.global_step:
+            if state.global_step == progress.compared_from:
                 progress.before[name] = result
             self.record.log(figures)
             self.record.keep_samples(split_name(name), samples)

@@ -103,7 +103,7 @@ class Method(ABC, Generic[S]):
         return []
 
     def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
-        """A step's groups. Each call of `draw` encodes one more batch of rows."""
+        """A step's groups. Each call of `draw` encodes one more batch of rows, if the run has one left."""
         return self.collect(self.roll_out(draw()))
 
     def roll_out(self, groups: list[Group]) -> list[Group]:

@@ -12,16 +12,24 @@ class Result:
     """One evaluation of one set."""
 
     scores: list[RowScore]
+    """In the method's first goal."""
     example: dict[str, Any] = field(default_factory=dict)
+    others: dict[str, list[RowScore]] = field(default_factory=dict)
+    """In its other goals."""
+    failures: int = 0
 
 
 @dataclass
 class Progress:
     rows_drawn: int = 0
+    extra_batches: int = 0
+    """Drawn beyond one a step."""
     seconds: float = 0.0
     processes: int = 1
     steps_with_gradient: int = 0
     evaluated_step: int | None = None
+    compared_from: int = 0
+    """The step of `before`."""
     before: dict[str, Result] = field(default_factory=dict)
     latest: dict[str, Result] = field(default_factory=dict)
     unlogged_metrics: dict[str, list[Any]] = field(default_factory=dict)
@@ -29,6 +37,8 @@ class Progress:
     """The length of samples.jsonl at this point."""
     fingerprints: dict[str, str] = field(default_factory=dict)
     """Of the data, by split."""
+    measure: dict[str, str] = field(default_factory=dict)
+    """A digest of each reward and of the chat template."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)

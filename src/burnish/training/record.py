@@ -7,16 +7,19 @@ import shlex
 import sys
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from burnish import launcher
 from burnish.config.recipe import to_toml
-from burnish.config.recorded import is_unnamed
+from burnish.config.recorded import is_unnamed, relocated
 from burnish.config.references import reference_to
+from burnish.config.trust import remember
 from burnish.data import absolute_source
+from burnish.data.exposure import Exposure
 from burnish.model.hub import absolute
-from burnish.runlog.files import appearing, explained_writing, sync, write_atomically
+from burnish.runlog.files import appearing, explained_writing, keep_users_files, sync, write_atomically
 from burnish.runlog.run import (
     DATA,
     STATE,
@@ -27,6 +30,7 @@ from burnish.runlog.run import (
     samples_path,
 )
 from burnish.runlog.state import TrainerState
+from burnish.training import borrowed
 from burnish.training.distributed import processes
 from burnish.training.job import Job
 from burnish.training.trackers import Trackers
@@ -63,6 +67,7 @@ class Record:
         """A place to fill, which takes the name `path` once it is whole."""
         with explained_writing(self.run.folder), processes.entered_by_first(appearing(path)) as draft:
             yield draft
+            processes.first(lambda: keep_users_files(path, draft))
 
     def begin(self, samples_bytes: int) -> None:
         """Write the settings, and put the logs as they were at the state's step."""
@@ -71,6 +76,9 @@ class Record:
             with appearing(config_path(self.run)) as draft:
                 draft.write_text(self.config, encoding="utf-8", errors="backslashreplace", newline="\n")
                 self._copy_rows_in_memory()
+                borrowed.keep(kept_models(self._job))
+                self._exposure(0).write(self.run.folder)
+            remember(tomllib.loads(self.config))
             with appearing(metrics_path(self.run)) as draft:
                 append_lines(draft, self._state.log_history)
             samples_path(self.run).touch()
@@ -81,6 +89,10 @@ class Record:
         if processes.is_first():
             config = tomllib.loads(self.config)
             self._trackers.open(self._job.settings.track, self.run, self._state.global_step, config)
+
+    def note_trained(self, rows_drawn: int) -> None:
+        """Before the weights that were trained on these rows are saved."""
+        self.write(lambda: self._exposure(rows_drawn).write(self.run.folder))
 
     def close(self) -> None:
         self._trackers.close(self._state.global_step == self._state.max_steps)
@@ -126,12 +138,17 @@ class Record:
 
         self.write(replace)
 
+    def _exposure(self, rows_drawn: int) -> Exposure:
+        job = self._job
+        labels = job.method.rewards.labels if job.method.rewards else []
+        return replace(job.splits.exposure.after(job.train, rows_drawn, job.settings.seed), labels=labels)
+
     def _copy_rows_in_memory(self) -> None:
         if copies := _copies(self._job):
             with appearing(self.run.folder / DATA) as folder:
                 folder.mkdir()
                 for name, path in copies.items():
-                    self._job.sources[name].write_jsonl(folder / path.name, self._job.settings.column)
+                    self._job.splits.sources[name].write_jsonl(folder / path.name, self._job.settings.column)
 
 
 def config_text(job: Job) -> str:
@@ -143,7 +160,11 @@ def config_text(job: Job) -> str:
     changes |= {"data": files[None], "eval": {name: files[name] for name in settings.eval}}
     changes |= job.method.recorded_settings()
     method = settings.method or reference_to(own) or f"<{own.__name__}>"
-    return to_toml(method, settings.model_copy(update=changes))
+    return to_toml(method, settings, relocated(changes, kept_models(job)), job.weights)
+
+
+def kept_models(job: Job) -> dict[str, str]:
+    return borrowed.places_for(job.models.values(), Run(job.settings.out))
 
 
 def _amended(config: str, numbers: dict[str, float]) -> str:

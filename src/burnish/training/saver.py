@@ -6,11 +6,11 @@ from pathlib import Path
 from torch import Tensor
 
 from burnish.errors import Diverged
-from burnish.runlog.run import checkpoint_path
+from burnish.runlog.run import RESUME, checkpoint_path
 from burnish.training.checkpoints import Checkpoint, prune
 from burnish.training.distributed import processes
 from burnish.training.job import Job
-from burnish.training.models import RESUME, Models
+from burnish.training.models import Models
 from burnish.training.optimizer import Optimizer
 from burnish.training.progress import Progress
 from burnish.training.record import Record
@@ -40,6 +40,7 @@ class Saver:
         if not self._optimizer.is_finite():
             raise Diverged("The weights are not finite, so they are not saved. Lower lr in config.toml.")
         record, step = self._record, self._state.global_step
+        record.note_trained(progress.rows_drawn)
         with record.new_folder(checkpoint_path(record.run, step)) as folder:
             progress.samples_bytes = record.sync_samples()
             self._save_model(folder)

@@ -3,40 +3,81 @@
 import shlex
 from pathlib import Path
 
+from burnish.config.offline import GradedSettings
 from burnish.data import prompt_text
 from burnish.display.summary import Outcome, Summary
+from burnish.display.text import never_applied
 from burnish.doctor.diagnosis import examine
 from burnish.runlog.reading import log_of_rows
 from burnish.runlog.recognise import SIGNS
 from burnish.runlog.run import Run, metrics_path
 from burnish.training.job import Job
-from burnish.training.progress import Progress
+from burnish.training.progress import Progress, Result
 
 COUNTED_TROUBLES = {
-    "reward_failures": "Samples left out because a reward failed: {}.",
+    "reward_failures": "Samples that got the worst score because a reward failed: {}.",
     "skipped_rows": "Rows skipped because they could not be used: {}.",
     "skipped_updates": "Updates skipped because the loss or gradient was not finite: {}.",
     "memory_retries": "Times that memory ran out and the budgets were halved: {}.",
 }
+# What a change is called, and what it leaves open, where a measure does not grade the model's own answers.
+INDIRECT = {
+    "loss": (
+        ("Lower loss", "Higher loss"),
+        "That is how likely the model finds the file's answers, not whether its own are right.",
+    ),
+    "accuracy": (
+        ("Ranks pairs better", "Ranks pairs worse"),
+        "That is the share of pairs in which it prefers the chosen side.",
+    ),
+    "reverse_kl": (
+        ("Closer to the teacher", "Further from the teacher"),
+        "That is how near its answers are to the teacher's, not whether they are right.",
+    ),
+}
 
 
 def summarise(job: Job, run: Run, progress: Progress) -> Summary:
-    state, (goal, higher) = job.method.state, next(iter(job.method.goals.items()))
-    outcomes = [
-        Outcome(
-            f"Held-out {goal}{f' on {name}' * bool(name)}",
-            higher,
-            progress.before[name].scores if name in progress.before else [],
-            latest.scores,
-        )
-        for name, latest in progress.latest.items()
-    ]
+    state = job.method.state
+    outcomes = [_outcome(job, name, progress) for name in progress.latest]
     paths = {"model": run.final}
     if state.best_global_step not in (None, state.global_step):
         paths["best"] = Path(str(state.best_model_checkpoint))
     paths["log"] = metrics_path(run)
     remarks, doctor = _remarks(job, progress), _doctor(job, run)
     return Summary(state.global_step, progress.seconds, outcomes, _example(progress), remarks, paths, doctor)
+
+
+def _outcome(job: Job, name: str, progress: Progress) -> Outcome:
+    before, after = progress.before.get(name, Result([])), progress.latest[name]
+    rewards, (goal, higher) = job.method.rewards, next(iter(job.method.goals.items()))
+    parts = [
+        Outcome(each, job.method.goals[key], before.others.get(key, []), after.others.get(key, []))
+        for each in (rewards.names if rewards else ())
+        if (key := f"rewards/{each}/mean") in job.method.goals
+    ]
+    words, note = INDIRECT.get(goal, (("Better", "Worse"), ""))
+    if note and isinstance(job.settings, GradedSettings):
+        note += " To grade its own answers, add --reward."
+    measure = goal
+    if goal == "reward" and len(parts) == 1:
+        measure, parts = f"reward ({parts[0].title})", []
+    title = f"Held-out {measure}"
+    if name in job.splits.trained_on:
+        title, words = (
+            f"On trained prompts, {measure}",
+            ("Higher", "Lower") if higher else ("Lower", "Higher"),
+        )
+        note = "These prompts were not held out, so nothing shows how the model does on new ones."
+    title += f" on {name}" if name else ""
+    title += f", since step {progress.compared_from}" if progress.compared_from else ""
+    notes = [note] if note else []
+    if before.failures or after.failures:
+        notes.append(
+            f"A reward failed on {before.failures} answers before and {after.failures} after. "
+            "They count as the worst score."
+        )
+    return Outcome(title, higher, before.scores, after.scores, words, parts, notes)
 
 
 def _doctor(job: Job, run: Run) -> list[str]:
@@ -70,4 +111,7 @@ def _remarks(job: Job, progress: Progress) -> list[str]:
     for key, remark in COUNTED_TROUBLES.items():
         if total := sum(row.get(key, 0) for row in state.log_history):
             remarks.append(remark.format(round(total)))
+    for name in job.method.rewards.names if job.method.rewards else ():
+        if not any(key.endswith(f"rewards/{name}/mean") for row in state.log_history for key in row):
+            remarks.append(never_applied(name))
     return remarks

@@ -1,0 +1,70 @@
+"""A run's settings can name Python code. That of a folder made elsewhere runs only once the user allows it.
+
+What the user has allowed, or has trained with, is remembered outside any run, where no folder can vouch for
+itself.
+"""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from burnish.config.recipe import read_toml
+from burnish.config.references import names_code
+from burnish.errors import InputError
+from burnish.runlog.run import CONFIG, RESUME, Run, checkpoints, config_path
+
+_MODEL_CODE = "the code of the model "
+
+
+def code_in(values: Mapping[str, Any]) -> list[str]:
+    """What these settings would import."""
+    rewards = values.get("reward", [])
+    named = [values.get("method"), *(rewards if isinstance(rewards, list) else [rewards])]
+    code = [each for each in named if isinstance(each, str) and names_code(each)]
+    if values.get("trust_remote_code"):
+        models = [values.get(role) for role in ("model", "teacher", "critic")]
+        graders = (each for each in map(str, named) if each.startswith(("model:", "classifier:")))
+        models += [each.partition(":")[2] for each in graders]
+        code += [f"{_MODEL_CODE}{model}" for model in filter(None, models)]
+    return code
+
+
+def require_allowed(run: Run, values: Mapping[str, Any], is_allowed: bool) -> None:
+    """`values` are those of the run's settings that are about to be used."""
+    unknown = [code for code in code_in(values) if not _token(code).exists()]
+    if is_allowed:
+        remember(values)
+    elif unknown and not set(unknown) <= set(_trained_with_here(run)):
+        raise InputError(
+            f"{run.folder} would run Python code that you have not used on this machine: "
+            f"{', '.join(unknown)}. Read it, then add --trust-remote-code to allow it."
+        )
+
+
+def remember(values: Mapping[str, Any]) -> None:
+    with contextlib.suppress(OSError):  # Without a home folder, a run that has been moved asks again.
+        for token in map(_token, code_in(values)):
+            token.parent.mkdir(parents=True, exist_ok=True)
+            token.touch()
+
+
+def _token(code: str) -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 (never raises)
+    return Path(state, "burnish", "allowed-code", hashlib.sha256(os.fsencode(code)).hexdigest())
+
+
+def _trained_with_here(run: Run) -> list[str]:
+    """A job that is restarted in a new container has no memory, but its run lies where it was written.
+
+    Such a run may use the code that it was trained with, unless the folder could have brought that along.
+    """
+    folder = run.folder.resolve()
+    latest = [path / RESUME / CONFIG for path in checkpoints(run).values()][-1:]
+    values = read_toml(next(filter(Path.is_file, latest), config_path(run)))
+    if values.get("out") != str(folder) or Path.cwd().is_relative_to(folder):
+        return []
+    places = {code: code.removeprefix(_MODEL_CODE).partition(":")[0] for code in code_in(values)}
+    return [code for code, place in places.items() if not Path(place).resolve().is_relative_to(folder)]

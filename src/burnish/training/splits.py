@@ -1,0 +1,108 @@
+"""Opens a run's data, and leaves in its held-out sets only prompts that the weights are never trained on."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+from burnish.config.settings import Settings
+from burnish.data import Table, open_table, split_holdout
+from burnish.data.exposure import Exposure
+from burnish.errors import InputError
+from burnish.training.method import Method
+
+log = logging.getLogger("burnish")
+
+HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+COLUMNS_OF_METHODS = ("prompt", "completion", "chosen", "rejected", "messages", "text", "answer")
+
+
+@dataclass(frozen=True)
+class Splits:
+    sources: dict[str | None, Table]
+    """The training data under None and each evaluation set under its name, as they were given."""
+    train: Table
+    whole: dict[str, Table]
+    """Each evaluation set with all its rows, by which a resumed run knows it."""
+    held_out: dict[str, Table]
+    """The rows that are evaluated."""
+    trained_on: set[str]
+    """The sets in which every prompt is trained on. They are evaluated, but never called held out."""
+    exposure: Exposure
+    eval: dict[str, Any]
+    """The setting, with any split that had to be picked."""
+
+    @property
+    def by_name(self) -> dict[str, Table]:
+        return {"train": self.train} | {split_name(name): table for name, table in self.whole.items()}
+
+
+def split_name(name: str) -> str:
+    return f"eval_{name}" if name else "eval"
+
+
+def open_splits(settings: Settings, method: Method[Any], known: Exposure) -> Splits:
+    """`known` is what the weights that the run starts from have been trained on."""
+    _require_columns_used(settings, method)
+
+    def read(source: Any, label: str | None) -> Table:
+        return open_table(
+            source,
+            method.shape,
+            renames=settings.column,
+            required=method.required_columns,
+            name=None if isinstance(source, str) else label,
+            prompt_template=settings.prompt_template,
+        )
+
+    given, data = dict(settings.eval), read(settings.data, None)
+    train, set_aside = (
+        split_holdout(data, settings.holdout, settings.seed) if settings.holdout else (data, None)
+    )
+    seen = known.after(train, len(train), settings.seed)
+    whole = {name: read(source, split_name(name)) for name, source in given.items()}
+    for name, table in whole.items():
+        other = next((split for split in HELD_OUT_SPLITS if split in table.unnamed_splits), None)
+        if other and not seen.unseen(table):
+            log.info("%s: its split 'train' is trained on, so %r is evaluated.", table.name, other)
+            given[name] = f"{given[name]}:{other}"
+            whole[name] = read(given[name], None)
+    sources, candidates = {None: data} | whole, dict(whole)
+    if set_aside:
+        name = "holdout" if "" in whole else ""
+        if name in whole:
+            raise InputError(
+                "--holdout needs the name 'holdout' for its set. Rename the --eval set that has it."
+            )
+        known = known if len(known.held_out) else replace(known, held_out=set_aside.prompt_hashes)
+        whole[name], candidates[name] = set_aside, known.set_aside(set_aside)
+    held_out = {name: without_trained(table, seen) for name, table in candidates.items()}
+    trained_on = {name for name, table in held_out.items() if table is None}
+    evaluated = {name: table or candidates[name] for name, table in held_out.items()}
+    return Splits(sources, train, whole, evaluated, trained_on, known, given)
+
+
+def without_trained(table: Table, exposure: Exposure) -> Table | None:
+    """None if that leaves no row."""
+    unseen = exposure.unseen(table)
+    if not unseen:
+        log.warning(
+            "Every prompt in %s is one that the model is trained on, so it is not held out.", table.name
+        )
+    elif len(unseen) < len(table):
+        log.info(
+            "%d of the %d rows in %s have a prompt that the model is trained on, and are not evaluated.",
+            *(len(table) - len(unseen), len(table), table.name),
+        )
+    return unseen or None
+
+
+def _require_columns_used(settings: Settings, method: Method[Any]) -> None:
+    """A reward may take any column. Without one, a column that no layout has would be lost."""
+    for name, old in settings.column.items():
+        is_field = any(f"{{{each}" in (settings.prompt_template or "") for each in (name, old))
+        if name in COLUMNS_OF_METHODS and not (method.rewards or is_field or name in method.shape.columns):
+            raise InputError(f"--column {name}={old} has no effect. {method.shape.summary}")
+        if name == "prompt" and settings.prompt_template and not is_field:
+            raise InputError(
+                f"--column prompt={old} has no effect, since --prompt-template does not name it."
+            )
