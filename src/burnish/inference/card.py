@@ -70,12 +70,20 @@ def _usage(recorded: dict[str, Any], name: str, task: str, has_template: bool) -
             [{"role": "system", "content": recorded["system_prompt"]}] if "system_prompt" in recorded else []
         )
         prompt = [*system, {"role": "user", "content": prompt}]
-    options = {"max_new_tokens": recorded.get("max_new_tokens", 256), "do_sample": False}
+    options = {"max_new_tokens": recorded.get("max_new_tokens", 256), **_sampling(recorded)}
     for theirs, ours in (("tokenizer_encode_kwargs", "template_arg"), ("stop_strings", "stop")):
         options |= {theirs: recorded[ours]} if recorded.get(ours) else {}
     arguments = "".join(f", {key}={value!r}" for key, value in options.items())
     arguments += ", tokenizer=model.tokenizer" * ("stop_strings" in options)
     return f"{start}print(model({prompt!r}{arguments}))"
+
+
+def _sampling(recorded: dict[str, Any]) -> dict[str, Any]:
+    """As the held-out answers were drawn. transformers would fill in a top_k of its own."""
+    if not (temperature := recorded.get("eval_temperature")):
+        return {"do_sample": False}
+    filters = {"top_p": recorded.get("top_p", 1.0), "top_k": recorded.get("top_k", 0)}
+    return {"do_sample": True, "temperature": temperature, **filters}
 
 
 def _settings(target: Target) -> dict[str, Any]:

@@ -4,14 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
 from burnish.config.target import Target
 from burnish.data import Renderer
 from burnish.inference.card import model_card
 from burnish.model import adapters, hub
 from burnish.runlog.files import appearing, explained_writing
-from burnish.training.models import make_generation_config_savable
 
 
 def write_model(target: Target, out: Path, trust_remote_code: bool) -> None:
@@ -23,8 +22,7 @@ def write_model(target: Target, out: Path, trust_remote_code: bool) -> None:
         auto_class, target.model, dtype=torch.float32, trust_remote_code=trust_remote_code
     )
     if model.can_generate():
-        _stop_as_in_training(model.generation_config, Renderer(tokenizer).end_ids)
-        make_generation_config_savable(model.generation_config)
+        model.generation_config = _as_in_training(model, Renderer(tokenizer).end_ids)
     with explained_writing(out), hub.quiet():
         out.parent.mkdir(parents=True, exist_ok=True)
         with appearing(out) as draft:
@@ -34,9 +32,20 @@ def write_model(target: Target, out: Path, trust_remote_code: bool) -> None:
             (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
 
 
-def _stop_as_in_training(config: Any, end_ids: frozenset[int]) -> None:
-    """A base model that was taught to chat would otherwise run on past the end of its turn."""
-    own = [] if config.eos_token_id is None else config.eos_token_id
-    own = [own] if isinstance(own, int) else own
-    if missing := sorted(end_ids - set(own)):
-        config.eos_token_id = [*own, *missing]
+def _as_in_training(model: Any, end_ids: frozenset[int]) -> Any:
+    """Only the special tokens are inherited: the model was trained and scored with no penalty or filter.
+
+    A base model that was taught to chat would run on past the end of its turn without `end_ids`.
+    """
+    inherited = model.generation_config
+    declared = (inherited.eos_token_id, getattr(model.config.get_text_config(), "eos_token_id", None))
+    ends = [
+        token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids)
+    ]
+    pad = inherited.pad_token_id
+    return GenerationConfig(
+        bos_token_id=inherited.bos_token_id,
+        eos_token_id=list(dict.fromkeys([*ends, *sorted(end_ids)])) or None,
+        # transformers loads a negative one, and refuses to save it.
+        pad_token_id=pad if pad is not None and pad >= 0 else None,
+    )
