@@ -31,5 +31,5 @@ def opened(settings: Sampled) -> Iterator[tuple[Sampler, Job]]:
     assert isinstance(job.method, Sampler)
     keep_freed_memory()
     with contextlib.closing(job.method):
-        job.method.load(Models(job.settings))
+        job.method.load(Models(job.settings, renderer=job.method.renderer))
         yield job.method, job

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from burnish.model.kernel import gradient_so_far, linear, matmul
+from burnish.model.vocabulary import has_adapter
 
 # Logits held at once: about 64 MB on a CPU and 256 MB elsewhere.
 CPU_CHUNK_LOGITS = 2**24
@@ -26,8 +28,10 @@ Training is fastest if only the first value of a row gets a gradient.
 class Head:
     """States to logits. With no `projection`, the states are the logits already."""
 
-    def __init__(self, projection: nn.Linear | None, config: Any = None) -> None:
+    def __init__(self, projection: Any, config: Any = None) -> None:
         self.projection = projection
+        """A linear layer, which may have an adapter. Then its weight is not all of it, and it is called."""
+        self._shape = (0, 0) if projection is None else tuple(projection.weight.shape)
         self.width: int | None = None
         """How many of the logits count, if not all."""
         # Granite divides the logits, Cohere multiplies them and Gemma caps them, all outside the layer.
@@ -36,8 +40,14 @@ class Head:
         )
         self._cap = getattr(config, "final_logit_softcapping", None)
 
+    @property
+    def state_size(self) -> int:
+        return self._shape[-1]
+
     def logits(self, states: Tensor) -> Tensor:
-        if self.projection is not None:
+        if has_adapter(self.projection):
+            states = self.projection(states)
+        elif self.projection is not None:
             states = linear(states, self.projection.weight, self.projection.bias)
         return self._finish(states)
 
@@ -45,6 +55,8 @@ class Head:
         """`reduction` of every token's logits, differentiable."""
         if self.projection is None:
             return reduction(self._finish(states), slice(0, len(states)))
+        if has_adapter(self.projection):
+            return self._reduce_adapted(states, reduction)
 
         def from_products(products: Tensor, tokens: slice) -> Tensor:
             return reduction(self._finish(products), tokens)
@@ -54,6 +66,14 @@ class Head:
             KEPT_LOGITS if torch.is_grad_enabled() and (states.requires_grad or weight.requires_grad) else 0
         )
         return _Chunked.apply(states, weight, bias, from_products, kept)  # type: ignore[no-untyped-call]
+
+    def _reduce_adapted(self, states: Tensor, reduction: Reduction) -> Tensor:
+        def of_chunk(chunk: Tensor, start: int) -> Tensor:
+            # A view would keep the chunk's logits alive.
+            return reduction(self.logits(chunk), slice(start, start + len(chunk))).clone()
+
+        parts = _chunks(states, self._shape[0])
+        return torch.cat([checkpoint(of_chunk, states[e], e.start, use_reentrant=False) for e in parts])
 
     def _finish(self, products: Tensor) -> Tensor:
         if self.width is not None and self.width < products.shape[-1]:
@@ -72,7 +92,7 @@ class _Chunked(torch.autograd.Function):
         ctx.reduction = reduction
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         ctx.slopes, results = {}, []
-        for part in _chunks(states, weight):
+        for part in _chunks(states, len(weight)):
             products = linear(states[part], weight, bias)
             # One pass gives the first value and its slope, which the backward pass need only scale.
             keep = min(part.stop, len(states)) * len(weight) <= kept
@@ -92,7 +112,7 @@ class _Chunked(torch.autograd.Function):
         if columns[:, 1:].any():
             ctx.slopes.clear()
         with torch.autocast(*ctx.autocast):
-            for part in _chunks(states, weight):
+            for part in _chunks(states, len(weight)):
                 if part.start in ctx.slopes:
                     products_grad = ctx.slopes.pop(part.start).mul_(columns[part, :1])
                 else:
@@ -128,10 +148,10 @@ def _first_only(result: Tensor, _: slice) -> Tensor:
     return grad
 
 
-def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
+def _chunks(states: Tensor, vocabulary: int) -> list[slice]:
     logits = CPU_CHUNK_LOGITS if states.device.type == "cpu" else DEVICE_CHUNK_LOGITS
     # Under 128 tokens a chunk, reading the weights would cost more than multiplying by them.
-    size = max(128, logits // len(weight) // 64 * 64)
+    size = max(128, logits // vocabulary // 64 * 64)
     return [slice(start, start + size) for start in range(0, len(states), size)]
 
 

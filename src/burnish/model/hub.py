@@ -1,12 +1,17 @@
 """Reads configs, tokenizers and weights from the Hub or a folder, with errors that say what to fix."""
 
 import contextlib
+import copy
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
 from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
@@ -14,6 +19,9 @@ from transformers.utils.peft_utils import find_adapter_config_file
 from burnish.errors import InputError
 
 NO_CONTEXT_LIMIT = 2**31
+
+_CLASSIFIER_HEAD = re.compile(r"\.(score|classifier|classif\w+\.out_proj)\.weight$")
+_moved: ContextVar[tuple[str, str] | None] = ContextVar("moved", default=None)
 
 
 @contextlib.contextmanager
@@ -42,14 +50,65 @@ def load_adapter_config(name: str) -> dict[str, Any] | None:
         adapter = json.loads(Path(path).read_bytes()) if path else None
     if adapter and (adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path")):
         raise InputError(f"'{name}' is no LoRA adapter that names its base. Merge it into that model first.")
+    if adapter and (moved := _moved.get()) and moved[0] == absolute(name):
+        adapter["base_model_name_or_path"] = moved[1]
     return adapter
 
 
+@contextlib.contextmanager
+def trained_from(checkpoint: str, model: str) -> Iterator[None]:
+    """Meanwhile the adapter `checkpoint` loads on the base of a run that starts from `model`.
+
+    That holds whatever base it names itself. A checkpoint of whole weights is not affected.
+    """
+    moved = None
+    if load_adapter_config(checkpoint):
+        # With `model` gone, the base that the checkpoint names may still be there.
+        with contextlib.suppress(InputError):
+            moved = (absolute(checkpoint), base_of(model))
+    token = _moved.set(moved)
+    try:
+        yield
+    finally:
+        _moved.reset(token)
+
+
+def base_of(name: str) -> str:
+    """The model that an adapter goes on. Any other model is its own base."""
+    adapter = load_adapter_config(name)
+    if adapter is None:
+        return name
+    base = adapter["base_model_name_or_path"]
+    is_gone = Path(base).is_absolute() and not Path(base).exists()
+    if is_gone or absolute(base) == absolute(name):
+        raise InputError(
+            f"The adapter '{name}' names '{base}' as its base, which is {'gone' if is_gone else 'itself'}. "
+            "Put the base's folder in base_model_name_or_path, in the adapter's adapter_config.json."
+        )
+    return base
+
+
+def load_adapter_tensors(name: str) -> dict[str, Tensor]:
+    import peft
+
+    with reading(name, "adapter"):
+        return peft.load_peft_weights(name, device="cpu")
+
+
+def outputs_of(tensors: dict[str, Tensor]) -> int | None:
+    """Those of the classifier's head among an adapter's tensors."""
+    return next((len(each) for key, each in tensors.items() if _CLASSIFIER_HEAD.search(key)), None)
+
+
 def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
-    if adapter := load_adapter_config(name):
-        return load_config(adapter["base_model_name_or_path"], trust_remote_code=trust_remote_code)
-    with reading(name, "config"):
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    adapter = load_adapter_config(name)
+    if adapter is None:
+        with reading(name, "config"):
+            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    config = load_config(base_of(name), trust_remote_code=trust_remote_code)
+    if adapter.get("task_type") == "SEQ_CLS" and (outputs := outputs_of(load_adapter_tensors(name))):
+        config.num_labels, config.architectures = outputs, ["PeftModelForSequenceClassification"]
+    return config
 
 
 def is_causal(config: Any) -> bool:
@@ -91,7 +150,7 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
     if adapter and not cached_file(
         name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
     ):
-        return load_tokenizer(adapter["base_model_name_or_path"], trust_remote_code=trust_remote_code)
+        return load_tokenizer(base_of(name), trust_remote_code=trust_remote_code)
     with reading(name, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     # Given no tokenizer files, transformers builds an empty tokenizer for the architecture.
@@ -109,11 +168,46 @@ def require_same_tokens(theirs: Any, ours: Any, role: str) -> None:
         )
 
 
-def load_weights(auto_class: Any, name: str, *, new_head: bool = False, **options: Any) -> Any:
-    """Load a model whole: a weight that the checkpoint lacks is an error, unless it is in a `new_head`."""
+def load_weights(
+    auto_class: Any, name: str, *, new_head: bool = False, supplied: Collection[str] = (), **options: Any
+) -> Any:
+    """Load a model whole. The checkpoint may lack only a `new_head`, and what an adapter has `supplied`."""
     with reading(name, "weights"):
         module, report = auto_class.from_pretrained(name, output_loading_info=True, **options)
-    missing = sorted(report["missing_keys"])
+    return _require_whole(module, name, set(report["missing_keys"]) - set(supplied), new_head)
+
+
+def recast(
+    module: Any,
+    auto_class: Any,
+    name: str,
+    *,
+    new_head: bool = False,
+    supplied: Collection[str] = (),
+    **options: Any,
+) -> Any:
+    """The model `name`, which is in memory, as `load_weights` would give it had it been saved."""
+    with reading(name, "weights"):
+        config = copy.deepcopy(module.config)
+        config.num_labels = options.get("num_labels", config.num_labels)
+        with torch.device("meta"):
+            empty = auto_class.from_config(config, trust_remote_code=options.get("trust_remote_code"))
+        if type(empty) is type(module):
+            return module
+        other, report = type(empty).from_pretrained(
+            None,
+            config=empty.config,
+            state_dict=module.state_dict(),
+            dtype=module.dtype,
+            output_loading_info=True,
+        )
+    if other.can_generate():
+        other.generation_config = module.generation_config
+    return _require_whole(other, name, set(report["missing_keys"]) - set(supplied), new_head)
+
+
+def _require_whole(module: Any, name: str, lacking: set[str], new_head: bool) -> Any:
+    missing = sorted(lacking)
     if new_head:
         missing = [key for key in missing if key.startswith(f"{module.base_model_prefix}.")]
     if missing:

@@ -12,6 +12,7 @@ from burnish.groups import Batch
 from burnish.model.backbone import Backbone, agree
 from burnish.model.head import Head, Reduction, restricted
 from burnish.model.kernel import accelerate, token_logps
+from burnish.model.vocabulary import has_adapter
 
 Context = Callable[[], contextlib.AbstractContextManager[None]]
 
@@ -25,7 +26,9 @@ class LanguageModel:
         self.module = module.eval()
         accelerate(module)
         self.backbone = Backbone(module.base_model, compute_dtype, token_budget)
-        self.head = Head(module.get_output_embeddings(), self.backbone.config)
+        projection = module.get_output_embeddings()
+        is_linear = isinstance(projection, nn.Linear) or has_adapter(projection)
+        self.head = Head(projection if is_linear else None, self.backbone.config)
         self._context: Context = contextlib.nullcontext
         if self._head_is_separable():
             self.backbone.admit()
@@ -35,8 +38,7 @@ class LanguageModel:
 
     @property
     def state_size(self) -> int:
-        projection = self.head.projection
-        return self.backbone.config.vocab_size if projection is None else projection.in_features
+        return self.backbone.config.vocab_size if self.head.projection is None else self.head.state_size
 
     def within(self, context: Context) -> Self:
         """A view that scores inside `context`, such as one that turns the adapter off."""
@@ -68,12 +70,12 @@ class LanguageModel:
 
     @torch.no_grad()
     def _head_is_separable(self) -> bool:
-        if not isinstance(self.head.projection, nn.Linear) or self.module.base_model is self.module:
+        if self.head.projection is None or self.module.base_model is self.module:
             return False
         self.backbone.use_attention()
         ids = torch.tensor([[5, 6, 7]], device=self.backbone.device)
         states = self.backbone.body(input_ids=ids, use_cache=False)[0][0]
-        if states.shape[-1] != self.head.projection.in_features:
+        if states.shape[-1] != self.head.state_size:
             return False
         logits, expected = self.head.logits(states), self.module(input_ids=ids, use_cache=False).logits[0]
         return logits.shape == expected.shape and agree(logits, expected.to(states.dtype))

@@ -13,12 +13,15 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 @contextlib.contextmanager
 def recomputing(body: nn.Module, tokens: int, budget: float) -> Iterator[None]:
-    """Have the first layers keep only their input, and run again in the backward pass."""
-    chosen: list[nn.Module] = []
+    """Have the first layers keep only their input, and run again in the backward pass.
+
+    Adapted experts always do, since peft builds a copy of their weights that the backward pass would keep.
+    """
+    chosen = _adapted_experts(body) if torch.is_grad_enabled() else []
     if tokens > budget and torch.is_grad_enabled():
         layers = [each for each in body.modules() if isinstance(each, GradientCheckpointingLayer)]
         count = math.ceil(len(layers) * (1 - budget / tokens))
-        chosen = [layer for layer in layers[:count] if "forward" not in vars(layer)]
+        chosen += [layer for layer in layers[:count] if "forward" not in vars(layer)]
     for layer in chosen:
         # transformers' own switch works only in training mode, which would also turn dropout on.
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -27,3 +30,12 @@ def recomputing(body: nn.Module, tokens: int, budget: float) -> Iterator[None]:
     finally:
         for layer in chosen:
             del layer.forward
+
+
+def _adapted_experts(body: nn.Module) -> list[nn.Module]:
+    """peft nests one wrapper for each weight, and only the outermost applies them all."""
+    return [
+        layer
+        for name, layer in body.named_modules()
+        if type(layer).__name__ == "ParamWrapper" and not name.endswith(".base_layer")
+    ]

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from burnish.errors import InputError
-from burnish.model import hub
+from burnish.model import adapters, hub, vocabulary
 from burnish.model.device import narrow_frozen_layers
 from burnish.model.kernel import accelerate
 
@@ -18,18 +19,8 @@ _MOST_PADDING = 0.1
 class Network:
     def __init__(self, name: str, probe: list[int], *, trust_remote_code: bool) -> None:
         """`probe` is a short input, with which to find out whether the model ignores padding."""
-        try:
-            with hub.quiet():
-                model, report = AutoModelForSequenceClassification.from_pretrained(
-                    name, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
-                )
-        except Exception as error:  # Each format of weights has its own exceptions.
-            raise InputError(f"Cannot load the weights of the reward model {name}: {error}") from error
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(
-                f"The reward model {name} has no weights for {', '.join(missing[:3])}, so its scores "
-                "would be random. Give a trained sequence classifier or reward model."
-            )
+        model = _load(name, trust_remote_code)
+        vocabulary.require_rows(model, name, hub.load_tokenizer(name, trust_remote_code=trust_remote_code))
         self._model = model.eval().requires_grad_(False)
         accelerate(self._model)
         self._device = "cpu"
@@ -97,3 +88,22 @@ class Network:
     def _ignores_padding(self, probe: list[int]) -> bool:
         alone, padded = self._forward([probe]), self._forward([probe], extra_padding=3)
         return torch.allclose(alone, padded, rtol=1e-4, atol=1e-5)
+
+
+def _load(name: str, trust_remote_code: bool) -> Any:
+    options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+    if hub.load_adapter_config(name):
+        return adapters.load_merged(AutoModelForSequenceClassification, name, **options)
+    try:
+        with hub.quiet():
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                name, output_loading_info=True, **options
+            )
+    except Exception as error:  # Each format of weights has its own exceptions.
+        raise InputError(f"Cannot load the weights of the reward model {name}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"The reward model {name} has no weights for {', '.join(missing[:3])}, so its scores "
+            "would be random. Give a trained sequence classifier or reward model."
+        )
+    return model

@@ -142,7 +142,7 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
         log.warning("%s", problem)
     if job.footprint.shards == 1:  # FSDP's buffers come and go, and would leave a kept heap full of holes.
         keep_freed_memory()
-    models = Models(settings, start.folder if start else None)
+    models = Models(settings, start.folder if start else None, job.method.renderer)
     with contextlib.closing(job.method):
         with seeded(settings.seed):
             processes.gather(lambda: job.method.load(models))

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from burnish.model import head, hub
+from burnish.model import adapters, head, hub
 from burnish.model.kernel import kernel_name
 
 GB = 1e9
@@ -32,6 +32,8 @@ class Size:
     layer_edges: int
     """The inputs and outputs of those layers. An adapter has its rank times as many weights, and the
     backward pass keeps about as many numbers of each token."""
+    expert_edges: int
+    """The same of each of a mixture's fused experts, which an adapter has weights for too."""
     cached: int
     """A token's keys and values."""
     vocabulary: int
@@ -57,6 +59,9 @@ class Size:
             parameters=parameters,
             in_layers=sum(each.numel() for each in linear),
             layer_edges=sum(sum(each.shape) for each in linear),
+            expert_edges=sum(
+                len(each) * sum(each.shape[1:]) for each in adapters.fused_experts(model).values()
+            ),
             cached=2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size,
             vocabulary=vocabulary,
             outside_layers=parameters - sum(blocks),
@@ -143,7 +148,8 @@ class Footprint:
     def _trainable(self) -> int:
         if not self.is_trained:
             return 0
-        return self.lora_rank * sum(each.layer_edges for each in self.trained) or self._parameters
+        edges = sum(each.layer_edges + each.expert_edges for each in self.trained)
+        return self.lora_rank * edges or self._parameters
 
     @property
     def _narrow_copy(self) -> int:

@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from burnish import launcher
 from burnish.config.settings import Settings
-from burnish.model import adapters, hub
+from burnish.data import Renderer
+from burnish.model import adapters, hub, vocabulary
 from burnish.model.backbone import Backbone
 from burnish.model.device import narrow_frozen_layers, return_freed_memory
 from burnish.model.kernel import compact
@@ -41,9 +42,15 @@ class Part:
 class Models:
     """Trained weights are float32, so that no small update is rounded away."""
 
-    def __init__(self, settings: Settings, checkpoint: Path | None = None) -> None:
-        """Trained parts start from `checkpoint`, if there is one. Frozen ones never do."""
+    def __init__(
+        self, settings: Settings, checkpoint: Path | None = None, renderer: Renderer | None = None
+    ) -> None:
+        """Trained parts start from `checkpoint`, if there is one. Frozen ones never do.
+
+        Every model must be able to read the ids that `renderer` gives.
+        """
         self._settings = settings
+        self._renderer = renderer
         self._checkpoint = checkpoint
         self.device = torch.device(settings.device)
         self._compute_dtype: torch.dtype = getattr(torch, settings.dtype)
@@ -58,9 +65,10 @@ class Models:
 
     def policy(self) -> LanguageModel:
         name, saved = self._settings.model, self._saved(MAIN)
-        adapter = hub.load_adapter_config(name) if self._settings.lora_rank else None
-        base = adapter["base_model_name_or_path"] if adapter else name
-        module = self._train(AutoModelForCausalLM, base, MAIN, saved or (name if adapter else None))
+        adapter = name if self._settings.lora_rank and hub.load_adapter_config(name) else None
+        module = self._train(
+            AutoModelForCausalLM, hub.base_of(name) if adapter else name, MAIN, saved or adapter
+        )
         make_generation_config_savable(module.generation_config)
         self._policy = LanguageModel(module, self._compute_dtype, self._token_budget)
         self._place(MAIN, self._policy.backbone, module)
@@ -69,11 +77,14 @@ class Models:
     def reference(self) -> LanguageModel:
         """The policy as it was before the first step. Under LoRA it shares the policy's weights."""
         name = self._settings.model
+        # Its weights are rounded just as the policy's are, so that the two agree exactly at the start.
+        dtype = self._compute_dtype if self._is_sharded else torch.float32
         if not self._settings.lora_rank:
-            # Its weights are rounded just as the policy's are, so that the two agree exactly at the start.
-            return _compacted(self._frozen(name, self._compute_dtype if self._is_sharded else torch.float32))
+            return _compacted(self._frozen(name, dtype))
         start = name if hub.load_adapter_config(name) else None
-        return self._policy.within(adapters.starting_point(self._parts[MAIN].module, start))
+        return self._policy.within(
+            adapters.starting_point(self._parts[MAIN].module, start, self.device, dtype)
+        )
 
     def frozen(self, name: str) -> LanguageModel:
         return _compacted(self.for_sampling(name))
@@ -151,12 +162,13 @@ class Models:
             whole.save_pretrained(folder)
 
     def _frozen(self, name: str, dtype: torch.dtype) -> LanguageModel:
+        options = self._options | {"dtype": dtype}
         # Merged into narrow weights, an adapter's small changes would be rounded away.
-        adapter = hub.load_adapter_config(name) if dtype != torch.float32 else None
-        base = adapter["base_model_name_or_path"] if adapter else name
-        module = adapters.load_merged(AutoModelForCausalLM, base, **self._options | {"dtype": dtype})
-        if adapter:
-            adapters.load_adapter(module, name)
+        if dtype != torch.float32 and hub.load_adapter_config(name):
+            module = adapters.load_adapted(AutoModelForCausalLM, name, **options).get_base_model()
+        else:
+            module = adapters.load_merged(AutoModelForCausalLM, name, **options)
+        self._require_rows(module, name)
         model = LanguageModel(module.requires_grad_(False), self._compute_dtype)
         narrow_frozen_layers(module, self._compute_dtype)
         module.to(self.device)
@@ -197,15 +209,25 @@ class Models:
                 module = trained = adapters.load_merged(auto_class, start or name, **options)
                 module.requires_grad_(True)
             else:
-                module = adapters.load_merged(auto_class, name, **options)
-                shape = (settings.lora_rank, settings.lora_alpha, settings.lora_target)
-                trained = (
-                    adapters.load_adapter(module, start, trainable=True)
-                    if start
-                    else adapters.add_adapter(module, *shape, base=name)
-                )
+                trained = self._adapted(auto_class, name, start, options)
+                module = trained.get_base_model()
+        self._require_rows(module, name)
         self._add(part, trained, lr)
         return module
+
+    def _adapted(self, auto_class: Any, base: str, start: str | None, options: dict[str, Any]) -> Any:
+        settings = self._settings
+        # A checkpoint's adapter keeps its shape, which the optimiser's state has too.
+        end_ids = self._renderer.end_ids if self._renderer and not self._checkpoint else frozenset()
+        if start:
+            return adapters.load_adapted(auto_class, start, base=base, end_ids=end_ids, **options)
+        module = adapters.load_merged(auto_class, base, **options)
+        shape = (settings.lora_rank, settings.lora_alpha, settings.lora_target)
+        return adapters.add_adapter(module, *shape, base=base, end_ids=end_ids)
+
+    def _require_rows(self, module: Any, name: str) -> None:
+        if self._renderer:
+            vocabulary.require_rows(module, name, self._renderer.tokenizer, self._renderer.end_ids)
 
     def _add(self, part: str, module: nn.Module, lr: float | None) -> None:
         assert self._settings.lr is not None

@@ -22,8 +22,8 @@ LARGEST_FILE = "2GB"
 def save_module(module: Any, path: Path) -> None:
     with hub.quiet():
         if hasattr(module, "peft_config") and not isinstance(module, PreTrainedModel):
-            trained = {name: each for name, each in module.named_parameters() if each.requires_grad}
-            state = {name: each for piece in whole_pieces(trained) for name, each in piece.items()}
+            pieces = whole_pieces(adapters.own_state(module))
+            state = {name: each for piece in pieces for name, each in piece.items()}
             processes.first(lambda: adapters.save_adapter(module, path, state))
         elif not isinstance(module, PreTrainedModel):
             processes.first(lambda: save_model(module, f"{path}.safetensors"))

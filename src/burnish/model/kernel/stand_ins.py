@@ -36,6 +36,8 @@ def fuse_adapter(layer: nn.Module) -> None:
     stock: Any = type(layer)
     if (stock.__module__, stock.__name__) == ("peft.tuners.lora.layer", "Linear"):
         layer.__class__ = _adapter_class(stock)
+    elif (stock.__module__, stock.__name__) == ("peft.tuners.trainable_tokens.layer", "TrainableTokensLayer"):
+        layer.__class__ = _token_rows_class(stock)
 
 
 def is_stand_in(layer: nn.Module) -> bool:
@@ -97,6 +99,28 @@ def _adapter_class(stock: Any) -> type:
         if not cpu.takes(x, down.weight, multiple=1):
             return stock.forward(self, x)
         return self.base_layer(x).add_(up(down(x)), alpha=self.scaling[names[0]])
+
+    return _named_as(stock, forward)
+
+
+@functools.cache
+def _token_rows_class(stock: Any) -> type:
+    """Trained rows of the embeddings or the head, put in the result. peft copies the matrix in each call."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        names, base = self.active_adapters, self.base_layer
+        if self.merged or self.disable_adapters or len(names) != 1:
+            return stock.forward(self, x)
+        rows = self.trainable_tokens_delta[names[0]]
+        ids, result = torch.tensor(self.token_indices[names[0]], device=x.device), base(x)
+        if isinstance(base, nn.Linear):
+            bias = None if base.bias is None else base.bias.index_select(0, ids)
+            logits = nn.functional.linear(x, rows.to(x.dtype), bias)
+            return result.index_copy_(-1, ids, logits.to(result.dtype))
+        matches = x[..., None] == ids
+        trained = nn.functional.embedding(matches.byte().argmax(-1), rows).to(result.dtype)
+        scale = torch.as_tensor(getattr(base, "embed_scale", 1.0)).to(result)
+        return torch.where(matches.any(-1, keepdim=True), trained * scale, result)
 
     return _named_as(stock, forward)
 
