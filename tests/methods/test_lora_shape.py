@@ -71,6 +71,15 @@ def test_the_default_reaches_the_experts_and_not_the_router(kind, tmp_path):
     assert not [name for name in changed if ".router." in name or ".gate." in name]
 
 
+def test_adapted_experts_have_the_same_gradient_in_layers_that_run_again(tmp_path):
+    base = str(save_tiny_model(tmp_path, "qwen3_moe", **EXPERTS))
+    whole, again = (
+        train(burnish.SFT, model=base, data=ROWS, lora_rank=2, token_budget=budget).updates[0].gradient
+        for budget in (512, 24)
+    )
+    torch.testing.assert_close(again, whole)
+
+
 def test_experts_can_be_named_or_left_out(tmp_path):
     base = str(save_tiny_model(tmp_path, "qwen3_moe", **EXPERTS))
     for target, layer in {"gate_up_proj": ".experts.", "q_proj": ".q_proj."}.items():
@@ -130,7 +139,10 @@ def test_a_resumed_run_keeps_the_shape_of_its_adapter(kind, tmp_path):
     base = save_untrained_end(
         tmp_path, **({"model_type": "qwen3_moe", **EXPERTS} if kind == "mixture" else {})
     )
-    with patch.object(shape, "fused_experts", return_value={}), patch.object(vocabulary, "ALIKE", -1):
+    with (
+        patch.object(shape, "fused_experts", return_value={}),
+        patch.object(vocabulary, "untrained", return_value=[]),
+    ):
         run = grpo(base, tmp_path / "run", lora_rank=2, kl_coef=0.1)
     keys = saved_keys(run.final)
     assert not [key for key in keys if "experts" in key or "trainable_tokens" in key]

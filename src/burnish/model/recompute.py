@@ -17,11 +17,15 @@ def recomputing(body: nn.Module, tokens: int, budget: float) -> Iterator[None]:
 
     Adapted experts always do, since peft builds a copy of their weights that the backward pass would keep.
     """
-    chosen = _adapted_experts(body) if torch.is_grad_enabled() else []
+    chosen: list[nn.Module] = []
     if tokens > budget and torch.is_grad_enabled():
         layers = [each for each in body.modules() if isinstance(each, GradientCheckpointingLayer)]
         count = math.ceil(len(layers) * (1 - budget / tokens))
-        chosen += [layer for layer in layers[:count] if "forward" not in vars(layer)]
+        chosen = [layer for layer in layers[:count] if "forward" not in vars(layer)]
+    if torch.is_grad_enabled():
+        # A layer runs again after this context has ended, and must then do just what it did at first.
+        inside = {part for layer in chosen for part in layer.modules()}
+        chosen += [each for each in _adapted_experts(body) if each not in inside]
     for layer in chosen:
         # transformers' own switch works only in training mode, which would also turn dropout on.
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from burnish.errors import InputError
 
-# Nearer than this share of the rows' usual spread, two rows cannot be told apart by the states below.
-ALIKE = 0.3
+# Distances, as shares of the rows' median distance from their mean. In SmolLM2-135M, <|im_end|> lies 0.02
+# from the nearest other row before instruction tuning, and 0.2 after it.
+TWIN, FAINT = 0.1, 0.3
 _TEXT_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -83,7 +84,7 @@ def untrained(head: Tensor, ids: Collection[int]) -> list[int]:
         row = head[token : token + 1]
         others = _distances(head, row)
         others[token] = torch.inf
-        if min(others.min(), (row - mean).norm(), row.norm()) <= ALIKE * spread:
+        if others.min() <= TWIN * spread or min((row - mean).norm(), row.norm()) <= FAINT * spread:
             found.append(token)
     return found
 
