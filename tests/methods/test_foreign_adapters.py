@@ -16,7 +16,9 @@ from tiny import END, VOCABULARY_SIZE, save_tiny_model, tiny_config, tiny_tokeni
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import burnish
+from burnish.config.target import Sampled
 from burnish.groups import Batch, Completion, Group
+from burnish.inference.sampler import opened
 from burnish.model import adapters, hub
 from burnish.rewards.models import RewardModel
 from burnish.training.models import Models
@@ -30,6 +32,7 @@ KINDS = {
     "tied embeddings": (TIED, {"target_modules": ["embed_tokens"]}, None),
     "tied copy of the embeddings": (TIED, {"modules_to_save": ["embed_tokens"]}, None),
     "copies kept tied": (TIED, {"modules_to_save": ENDS, "ensure_weight_tying": True}, None),
+    "adapters kept tied": (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, None),
     "carried head": ({}, {"target_modules": ["q_proj", *ENDS]}, VOCABULARY_SIZE),
     "added tokens, frozen": ({}, {}, MORE),
     "added tokens, tied head": (TIED, {"target_modules": ["lm_head"]}, MORE),
@@ -164,9 +167,10 @@ ROLES = {
         ({"r": 2}, r"lora_A.weight has the shape \[4, 32\], and the model needs \[2, 32\]"),
         ({"init_lora_weights": "pissa_niter_2"}, "cannot be repeated"),
         ({"alora_invocation_tokens": [5]}, "activated LoRA"),
+        ({"layer_replication": [[0, 1], [0, 1]]}, "repeats layers"),
         ({"base_model_name_or_path": "/no/such/base"}, "as its base, which is gone"),
     ],
-    ids=["spare", "missing", "missing copy", "rank", "random init", "activated", "no base"],
+    ids=["spare", "missing", "missing copy", "rank", "random init", "activated", "repeated", "no base"],
 )
 def test_one_that_cannot_load_whole_is_refused(changes, message, role, tiny_model, tmp_path):
     folder = save(moved_adapter(stock_model(tiny_model), target_modules=["q_proj", "v_proj"]), tmp_path)
@@ -213,8 +217,11 @@ def test_a_moved_base_is_named_by_new_checkpoints_and_can_be_given_for_old_ones(
     assert peft.PeftConfig.from_pretrained(run.final).base_model_name_or_path == str(new)
 
     with hub.trained_from(first, str(new)):
-        assert hub.load_config(first).model_type == "llama"
+        with opened(Sampled(model=first, data=PROMPTS, out="")) as (sampler, _):
+            sampler.backbone.use_attention()
+            sampled = sampler.policy.module
         merged = adapters.load_merged(AutoModelForCausalLM, first)
-    assert_same_logits(merged, peft.PeftModel.from_pretrained(stock_model(new), first))
+    for each in (sampled, merged):
+        assert_same_logits(each, peft.PeftModel.from_pretrained(stock_model(new), first))
     with pytest.raises(burnish.InputError, match="which is gone"):
         hub.load_config(first)

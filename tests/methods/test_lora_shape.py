@@ -7,7 +7,7 @@ import pytest
 import torch
 from architectures import EXPERTS, FAST
 from harness import stock_model, train
-from jobs import grpo
+from jobs import PROMPTS, grpo, letters
 from peers import CHAT, ROWS, assert_same_logits, exported, moved_adapter, reply_loss, save
 from safetensors.torch import load_file
 from tiny import END, save_tiny_model, tiny_tokenizer
@@ -60,9 +60,10 @@ def assert_sampled_and_compared_rightly(run):
 
 
 @pytest.mark.parametrize("kind", MIXTURES)
-def test_the_default_reaches_the_experts_and_not_the_router(kind, tmp_path):
+def test_the_default_reaches_the_experts_and_not_the_router(kind, tmp_path, capsys):
     base = str(save_tiny_model(tmp_path / "base", kind, **MIXTURES[kind]))
     run = burnish.resume(grpo(base, tmp_path / "run", lora_rank=2, kl_coef=0.1), steps=3)
+    assert ("padded" in capsys.readouterr().err) == (kind == "llama4_text")
     assert_sampled_and_compared_rightly(run)
     assert_like_peft(base, run, tmp_path / "export")
     before, after = (stock_model(each).state_dict() for each in (base, tmp_path / "export"))
@@ -94,6 +95,13 @@ def test_the_head_may_be_a_target(tied, tmp_path, capsys):
     assert "padded" not in capsys.readouterr().err
     assert_sampled_and_compared_rightly(run)
     assert_like_peft(base, run, tmp_path / "export")
+
+
+def test_a_critic_takes_the_other_targets(tiny_model):
+    settings = {"lora_rank": 2, "lora_target": ["q_proj", "lm_head"], "max_new_tokens": 2}
+    trace = train(burnish.PPO, model=tiny_model, critic=tiny_model, data=PROMPTS, reward=letters, **settings)
+    critics = [name for name in trace.final_weights if name.startswith("critic/")]
+    assert critics and all("q_proj" in name or ".score." in name for name in critics)
 
 
 def test_an_adapted_head_takes_its_tokens_in_chunks(tiny_model, tmp_path):

@@ -91,7 +91,7 @@ class Network:
 
 
 def _load(name: str, trust_remote_code: bool) -> Any:
-    options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
     if hub.load_adapter_config(name):
         return adapters.load_merged(AutoModelForSequenceClassification, name, **options)
     try:

@@ -55,7 +55,10 @@ class Models:
         self.device = torch.device(settings.device)
         self._compute_dtype: torch.dtype = getattr(torch, settings.dtype)
         self._token_budget = settings.token_budget or torch.inf
-        self._options = {"dtype": torch.float32, "trust_remote_code": settings.trust_remote_code}
+        self._options: dict[str, Any] = {
+            "dtype": torch.float32,
+            "trust_remote_code": settings.trust_remote_code,
+        }
         self._parts: dict[str, Part] = {}
         self._backbones: list[Backbone] = []
         self._large: list[nn.Module] = []
@@ -162,7 +165,7 @@ class Models:
             whole.save_pretrained(folder)
 
     def _frozen(self, name: str, dtype: torch.dtype) -> LanguageModel:
-        options = self._options | {"dtype": dtype}
+        options: dict[str, Any] = self._options | {"dtype": dtype}
         # Merged into narrow weights, an adapter's small changes would be rounded away.
         if dtype != torch.float32 and hub.load_adapter_config(name):
             module = adapters.load_adapted(AutoModelForCausalLM, name, **options).get_base_model()
@@ -209,20 +212,25 @@ class Models:
                 module = trained = adapters.load_merged(auto_class, start or name, **options)
                 module.requires_grad_(True)
             else:
-                trained = self._adapted(auto_class, name, start, options)
+                trained = self._adapted(auto_class, name, part, start, options)
                 module = trained.get_base_model()
         self._require_rows(module, name)
         self._add(part, trained, lr)
         return module
 
-    def _adapted(self, auto_class: Any, base: str, start: str | None, options: dict[str, Any]) -> Any:
+    def _adapted(
+        self, auto_class: Any, base: str, part: str, start: str | None, options: dict[str, Any]
+    ) -> Any:
         settings = self._settings
         # A checkpoint's adapter keeps its shape, which the optimiser's state has too.
         end_ids = self._renderer.end_ids if self._renderer and not self._checkpoint else frozenset()
         if start:
             return adapters.load_adapted(auto_class, start, base=base, end_ids=end_ids, **options)
         module = adapters.load_merged(auto_class, base, **options)
-        shape = (settings.lora_rank, settings.lora_alpha, settings.lora_target)
+        # A critic has a head of its own in that place, which trains whole.
+        targets = [each for each in settings.lora_target if part == MAIN or each != "lm_head"]
+        assert settings.lora_rank
+        shape = (settings.lora_rank, settings.lora_alpha, targets)
         return adapters.add_adapter(module, *shape, base=base, end_ids=end_ids)
 
     def _require_rows(self, module: Any, name: str) -> None:

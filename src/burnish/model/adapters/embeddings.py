@@ -1,5 +1,6 @@
 """Fits a base's embeddings and head to an adapter that brings rows of its own."""
 
+import re
 from typing import Any
 
 import torch
@@ -24,6 +25,20 @@ def fit_embeddings(module: Any, name: str, config: Any, tensors: dict[str, Tenso
         # Any other shape is refused when the adapter's tensors go in.
         if matrix is not None and matrix.shape == weight.shape:
             weight.copy_(matrix)
+
+
+def part_tied_adapters(module: Any, config: Any, tensors: dict[str, Tensor]) -> None:
+    """Have low-rank weights that the embeddings and the head share train as two.
+
+    peft ties them only by their memory. That parts on another device, and a checkpoint would then lose one.
+    """
+    head = vocabulary.layer_names(module)[-1]
+    is_tied = config.ensure_weight_tying and vocabulary.is_tied(module)
+    if not is_tied or f"{head}.lora_A.weight" not in map(plain, tensors):
+        return
+    config.target_modules_to_tie = None
+    targets, config.ensure_weight_tying = config.target_modules, False
+    config.target_modules = f"{targets}|{re.escape(head)}" if isinstance(targets, str) else {*targets, head}
 
 
 def is_saved_whole(layer: str, config: Any) -> bool:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from burnish.errors import InputError
 from burnish.model import hub, vocabulary
-from burnish.model.adapters.embeddings import fit_embeddings, is_saved_whole
+from burnish.model.adapters.embeddings import fit_embeddings, is_saved_whole, part_tied_adapters
 from burnish.model.adapters.shape import train_end_rows, wrap
 from burnish.model.adapters.tensors import fill, plain, untouched_rows
 
@@ -37,6 +37,7 @@ def load_adapted(
     base = base or hub.base_of(name)
     module = _load_base(auto_class, name, base, config, tensors, options)
     fit_embeddings(module, name, config, tensors)
+    part_tied_adapters(module, config, tensors)
     has_rows = bool(config.trainable_token_indices)
     train_end_rows(config, module, end_ids, _adapted_ends(module, config, tensors))
     with hub.reading(name, "adapter"):
@@ -63,6 +64,12 @@ def _read_config(name: str) -> Any:
         raise InputError(
             f"'{name}' is an activated LoRA, which acts only after its invocation tokens, and burnish "
             "applies an adapter to every token. Give its base, or a plain LoRA adapter."
+        )
+    if config.layer_replication:
+        raise InputError(
+            f"The adapter '{name}' repeats layers of its base, and those share weights that merging would "
+            "change for all. Save a base that has the layers in full, and name it in adapter_config.json in "
+            "place of layer_replication."
         )
     config.inference_mode = False
     return config

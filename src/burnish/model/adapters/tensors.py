@@ -35,7 +35,7 @@ def fill(wrapped: Any, name: str, tensors: dict[str, Tensor]) -> dict[str, Tenso
     frozen = state.keys() - own.keys()
     tensors = _placed(wrapped, tensors, {plain(key): key for key in frozen})
     try:
-        report = peft.set_peft_model_state_dict(wrapped, tensors)
+        report: Any = peft.set_peft_model_state_dict(wrapped, tensors)
     except KeyError as error:
         raise _misfit(name, f"its file lacks {plain(str(error.args[0]))}") from error
     except (RuntimeError, ValueError) as error:
