@@ -7,8 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.data import PAIRS, PROMPTS, TARGETS, open_table, overlap, split_holdout
+from burnish.data import PAIRS, PROMPTS, TARGETS, open_table, split_holdout
+from burnish.data.exposure import Exposure
 from burnish.errors import InputError
+
+
+def unseen(train, held_out):
+    return [row.index for row in Exposure().after(train, len(train), seed=0).unseen(held_out)]
 
 
 def turns(*texts, system=None):
@@ -124,9 +129,7 @@ def hh(question, chosen, rejected):
     ],
 )
 def test_overlap_and_holdout_see_the_prompt_of_every_layout(shape, trained, same, other):
-    assert [row.index for row in overlap(open_table([trained], shape), open_table([other, same], shape))] == [
-        1
-    ]
+    assert unseen(open_table([trained], shape), open_table([other, same], shape)) == [0]
     sides = split_holdout(open_table([trained, other, same], shape), 0.5, seed=0)
     assert sorted([row.index for row in side] for side in sides) == [[0, 2], [1]]
 
@@ -137,8 +140,8 @@ prompts = st.lists(st.text("abc", min_size=1, max_size=2), min_size=2)
 @given(prompts, prompts)
 def test_overlap_against_a_plain_search(trained, held_out):
     train, held = (open_table([{"prompt": each} for each in side], PROMPTS) for side in (trained, held_out))
-    found = overlap(train.select(range(1, len(train))), held)
-    assert [row.index for row in found] == [n for n, each in enumerate(held_out) if each in trained[1:]]
+    found = unseen(train.select(range(1, len(train))), held)
+    assert found == [n for n, each in enumerate(held_out) if each not in trained[1:]]
 
 
 @pytest.mark.parametrize(

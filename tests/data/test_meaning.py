@@ -64,7 +64,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(("method", "row"), LAYOUTS)
 def test_system_tools_and_template_variables_reach_the_prompt_in_every_layout(method, row):
-    row |= {"System": "S", "tools": '[{"name": "f"}]', "chat_template_kwargs": {"loud": True}}
+    row = row | {"System": "S", "tools": '[{"name": "f"}]', "chat_template_kwargs": {"loud": True}}
     assert encoded(method, row, EXTRAS)[0][0] == f"[f]!<|start|>system\nS<|end|>\n{ASKED}"
 
 

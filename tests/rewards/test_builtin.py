@@ -46,7 +46,7 @@ def test_number_reads_any_formatted_value(value, form, ending):
     assert score("number", text, str(value + 1)).total == [0]
 
 
-@pytest.mark.parametrize("answer", ["Paris", "3/4", float("nan")])
+@pytest.mark.parametrize("answer", ["Paris", "3 or 4", float("nan")])
 def test_an_answer_that_is_not_one_number_is_a_failure(answer):
     scores = score("number", "4", answer)
     assert (scores.total, scores.failures) == ([None], 1)

@@ -52,7 +52,8 @@ def chat(
 
     from burnish.display.live import Display
     from burnish.inference.chatting import converse
+    from burnish.inference.weights import as_trained
 
     speakers = {"base": target.for_base(settings)} if vs_base else {}
-    with Display():
-        converse(speakers | {"model": settings})
+    with Display(), as_trained(target, bool(vs_base)):
+        converse(speakers | {"model": settings}, target.recorded.get("prompt_template"))

@@ -100,10 +100,11 @@ def evaluate(
     from burnish.display.live import Display
     from burnish.display.scorecard import render_scorecard
     from burnish.inference.scoring import answers_of
+    from burnish.inference.weights import as_trained
     from burnish.runlog.scorecard import scorecard
     from burnish.training.distributed import processes
 
-    with Display(), processes.joined():
+    with Display(), processes.joined(), as_trained(target, vs_base):
         known = exposure_of(target.run) if target.run else inherited_by(target.model)
         ours, theirs = answers_of(settings, str(target), known, only_set_aside), None
         if vs_base and target.base:

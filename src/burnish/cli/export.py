@@ -39,6 +39,8 @@ def export(
         raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
 
     from burnish.inference.exporting import write_model
+    from burnish.inference.weights import as_trained
 
-    write_model(target, out.resolve(), bool(trust_remote_code))
+    with as_trained(target):
+        write_model(target, out.resolve(), bool(trust_remote_code))
     print(inert(f"Exported {target} to {out}. Its card is {out / 'README.md'}."))

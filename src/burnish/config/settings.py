@@ -61,7 +61,7 @@ class Settings(BaseModel):
     dry_run: bool = option(False, "Main", "Check everything and show a few samples, but train nothing.")
 
     lora_alpha: float = option(32.0, "Optimisation", "The adapter is scaled by this over its rank.", gt=0)
-    lora_target: Texts = option([], "Optimisation", "A layer to adapt, such as q_proj. All linear ones.")
+    lora_target: Texts = option([], "Optimisation", "A layer to adapt, such as q_proj. All but the head.")
     lr_schedule: Literal["constant", "linear", "cosine"] = option(
         "constant", "Optimisation", "After warm-up."
     )

@@ -33,6 +33,12 @@ class PromptTemplate:
         if not self.columns:
             raise InputError(f"--prompt-template would give every row the same prompt. {_HOW}")
 
+    @property
+    def has_one_field(self) -> bool:
+        return len(self.columns) == 1 and not any(
+            part[1] for part in self._parts if not isinstance(part, str)
+        )
+
     def fill(self, cells: Mapping[str, Any]) -> str:
         return "".join(part if isinstance(part, str) else _value(cells, *part) for part in self._parts)
 

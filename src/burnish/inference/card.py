@@ -11,11 +11,13 @@ import tomli_w
 from burnish.config.methods import SETTINGS
 from burnish.config.target import Target
 from burnish.display.text import figure, inert
+from burnish.runlog.log import MEASURE_CHANGED
 
 ALWAYS_LISTED = ("data", "steps", "batch_size", "lr", "dtype", "preset")
 NEVER_LISTED = ("out", "model", "device", "token_budget", "cache_gb", "eval_every", "track", "versions")
 # Absolute paths, also inside a spec such as model:/a/b. What is left is the last part.
 _FOLDERS = re.compile(r"(?:^|(?<=:))(?:[A-Za-z]:)?[/\\](?:[^:]*[/\\])?")
+_MAIN_MEASURES = ("reward", "loss", "accuracy", "reverse_kl")
 _PATHS = ("data", "eval", "reward", "teacher", "critic", "chat_template")
 
 
@@ -40,22 +42,34 @@ def model_card(target: Target, name: str, has_template: bool) -> str:
 
 def _scores(target: Target) -> str:
     assert target.run
-    at: dict[int, dict[str, float]] = {}
+    step, at = target.step or -1, dict[int, dict[str, float]]()
     for row in target.run.history:
+        if MEASURE_CHANGED in row:  # Scores from before it are in another unit.
+            if row["step"] > step:
+                break
+            at = {}
         at.setdefault(row["step"], {}).update(row)
-    before, after = at.get(0, {}), at.get(target.step or -1, {})
-    keys = [key for key in after if f"{key}_stderr" in after]
+    first = min(at, default=0)
+    before, after = at.get(first, {}), at.get(step, {})
+    sets = [key.removesuffix("rows_trained_on") for key in after if key.endswith("rows_trained_on")]
+    trained = {key for prefix in sets for key in after if key.removeprefix(prefix) in _MAIN_MEASURES}
+    keys = [key for key in after if f"{key}_stderr" in after and key not in trained]
     if not keys:
         return "These weights were not evaluated on held-out data, so nothing shows that they are better."
-
-    def cell(figures: dict[str, float], key: str) -> str:
-        return f"{figure(figures[key])} ± {figure(figures[f'{key}_stderr'])}" if key in figures else "-"
-
-    rows = [f"| {_code(key)} | {cell(before, key)} | {cell(after, key)} |" for key in keys]
     note = "Held-out data, ± one standard error."
     if sum(keys[0] in figures for figures in at.values()) > 2:
         note += " Where the checkpoint was picked by this data, its score flatters it a little."
-    return "\n".join(["| measure | before | after |", "| --- | ---: | ---: |", *rows, "", note])
+    for prefix in [key.removesuffix("reward") for key in keys if key.endswith("reward")]:
+        parts = [key for key in after if re.fullmatch(f"{re.escape(prefix)}rewards/.+/mean", key)]
+        keys += parts if len(parts) > 1 else []
+
+    def cell(figures: dict[str, float], key: str) -> str:
+        error = f" ± {figure(figures[f'{key}_stderr'])}" if f"{key}_stderr" in figures else ""
+        return f"{figure(figures[key])}{error}" if key in figures else "-"
+
+    rows = [f"| {_code(key)} | {cell(before, key)} | {cell(after, key)} |" for key in keys]
+    header = f"| measure | {f'at step {first}' if first else 'before'} | after |"
+    return "\n".join([header, "| --- | ---: | ---: |", *rows, "", note])
 
 
 def _usage(recorded: dict[str, Any], name: str, task: str, has_template: bool) -> str:
@@ -64,7 +78,9 @@ def _usage(recorded: dict[str, Any], name: str, task: str, has_template: bool) -
         return (
             f'{start}print(model("A prompt and its answer, in the chat template", function_to_apply="none"))'
         )
-    prompt: Any = "Hello"
+    prompt: Any = recorded.get("prompt_template", "Hello")
+    if "prompt_template" in recorded:
+        start += "# Fill in the braces: it was trained on prompts of this form.\n"
     if has_template and not recorded.get("raw_prompts"):
         system = (
             [{"role": "system", "content": recorded["system_prompt"]}] if "system_prompt" in recorded else []

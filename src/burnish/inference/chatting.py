@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from burnish.config.target import Sampled
 from burnish.data import Row
 from burnish.data.messages import Message
+from burnish.data.prompt_template import PromptTemplate
 from burnish.display.text import inert
 from burnish.errors import InputError
 from burnish.inference.sampler import Sampler, opened
@@ -54,7 +55,12 @@ class Speaker:
         self.history = [*messages, {"role": "assistant", "content": shown}]
 
 
-def converse(models: dict[str, Sampled]) -> None:
+def converse(models: dict[str, Sampled], prompt_template: str | None = None) -> None:
+    """Each line goes into the template, if that has one field."""
+    template = PromptTemplate(prompt_template) if prompt_template else None
+    if template and not template.has_one_field:
+        log.info("The run's prompts had this form, so type yours in it: %s", prompt_template)
+        template = None
     with contextlib.ExitStack() as stack:
         samplers = {name: stack.enter_context(opened(settings))[0] for name, settings in models.items()}
         speakers = [Speaker(f"{name + '>':<7}", sampler) for name, sampler in samplers.items()]
@@ -64,7 +70,7 @@ def converse(models: dict[str, Sampled]) -> None:
                     speaker.history = []
                     continue
                 try:
-                    speaker.answer(line, turn)
+                    speaker.answer(template.fill({template.columns[0]: line}) if template else line, turn)
                 except InputError as error:
                     log.warning("%s", error)
 

@@ -9,11 +9,12 @@ from typing import Any
 from burnish import launcher
 from burnish.config.options import flag
 from burnish.config.recipe import DERIVED, WEIGHTS, read_recipe, read_toml, versions
-from burnish.config.recorded import relocated
+from burnish.config.recorded import recorded_recipe, relocated
 from burnish.errors import InputError
 from burnish.model.digests import digest_of, require_same_weights
+from burnish.model.hub import load_adapter_config
 from burnish.runlog.log import MEASURE_CHANGED
-from burnish.runlog.run import MODELS, Run, config_path
+from burnish.runlog.run import MODELS, Run, config_path, run_holding
 from burnish.training.checkpoints import Checkpoint
 from burnish.training.job import Job, planned_steps
 from burnish.training.optimizer import lr_factor
@@ -36,6 +37,11 @@ MEASURING = (
 
 
 def digests_of(job: Job) -> dict[str, str]:
+    """For a new run. Another run's adapter must still have the base that it was trained on."""
+    for name in job.models.values():
+        if (lender := run_holding(Path(name))) and load_adapter_config(name):
+            recipe = recorded_recipe(lender)
+            require_same_weights(recipe.values["model"], "model", recipe.weights.get("model"))
     return {role: digest_of(name) for role, name in job.models.items()}
 
 

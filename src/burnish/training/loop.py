@@ -30,7 +30,7 @@ from burnish.training.job import Job, planned_steps
 from burnish.training.models import Models
 from burnish.training.optimizer import Optimizer, lr_factor
 from burnish.training.progress import Progress
-from burnish.training.record import Record
+from burnish.training.record import Record, kept_models
 from burnish.training.saver import Saver
 from burnish.training.sharing import Sharing
 from burnish.training.splits import split_name
@@ -69,6 +69,7 @@ class Trainer:
     def train(self) -> Summary:
         self._plan()
         self.record.begin(self.progress.samples_bytes)
+        self.models.rebase(kept_models(self.job))
         self.method.sharing = Sharing(self._interruptions.alone, self._adopt_budgets)
         with contextlib.closing(self.record), self._interruptions:
             try:

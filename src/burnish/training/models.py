@@ -19,6 +19,7 @@ from burnish.model.device import narrow_frozen_layers, return_freed_memory
 from burnish.model.kernel import compact
 from burnish.model.language_model import LanguageModel
 from burnish.model.scorer import Scorer
+from burnish.runlog.run import RESUME
 from burnish.training.distributed import processes
 from burnish.training.weights import save_module
 
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=nn.Module)
 
 MAIN = ""
-RESUME = "resume"
-"""A checkpoint's folder for what only training needs, where no loader of the model will come across it."""
 ADAPTER = "adapter"
 
 
@@ -135,6 +134,13 @@ class Models:
     def apart(self) -> contextlib.AbstractContextManager[None]:
         """Meanwhile the modules hold the weights that train, and not a gathered copy."""
         return self.shards.apart() if self.shards else contextlib.nullcontext()
+
+    def rebase(self, places: dict[str, str]) -> None:
+        """Have adapters name their base where the run keeps it."""
+        for part in self._parts.values():
+            for config in getattr(part.module, "peft_config", {}).values():
+                base = config.base_model_name_or_path
+                config.base_model_name_or_path = places.get(base, base)
 
     def set_token_budget(self, budget: int) -> None:
         for backbone in self._backbones:
