@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/burnish/m
 # Every demo gets a folder of its own: runs/demo, then runs/demo-2, and so on.
 demo: $(VENV)/.core
 	@out=runs/demo; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/demo-$$n; done; \
-	$(BIN)/burnish run recipes/sums.toml --out $$out $(FLAGS)
+	$(BIN)/burnish run recipes/demo.toml --out $$out $(FLAGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 $(FLAGS)

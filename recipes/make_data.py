@@ -9,6 +9,8 @@ FOLDER = Path(__file__).parent / "data"
 
 NAMES = ["Ada", "Bo", "Cy", "Dee", "Eli", "Fay", "Gus", "Hal", "Ida", "Jo", "Kit", "Lev"]
 THINGS = ["apples", "marbles", "pencils", "shells", "stickers", "tickets"]
+OBJECTS = ["ball", "book", "hat", "kite", "drum", "lamp", "key", "map", "cup", "rope", "pen", "bag"]
+COLORS = ["red", "blue", "green", "yellow", "black", "white", "pink", "brown"]
 
 GRIEVANCES = [
     "You charged my card twice.",
@@ -67,6 +69,15 @@ def sums(rng):
         yield {"prompt": question, "answer": str(start + more)}
 
 
+def lookups(rng):
+    """Six facts and a question about one. Each scene is new, so the answer must be read, not recalled."""
+    for _ in range(320):
+        facts = list(zip(rng.sample(OBJECTS, 6), rng.sample(COLORS, 6), strict=True))
+        thing, color = rng.choice(facts)
+        scene = " ".join(f"The {each} is {its}." for each, its in facts)
+        yield {"prompt": f"{scene} What color is the {thing}? Answer in one word.", "answer": color}
+
+
 def complaints(rng):
     prompts = [f"{grievance} {demand}" for grievance in GRIEVANCES for demand in DEMANDS]
     rng.shuffle(prompts)
@@ -95,6 +106,7 @@ def write(name, rows, held_out):
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     write("sums", sums(random.Random(0)), held_out=64)
+    write("colors", lookups(random.Random(0)), held_out=64)
     prompts = complaints(random.Random(0))
     write("complaints", prompts, held_out=32)
     write("pairs", pairs(random.Random(1), prompts), held_out=32)

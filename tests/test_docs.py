@@ -20,10 +20,10 @@ from burnish.config.methods import SETTINGS
 from burnish.config.recipe import find_method, read_recipe
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 REAL_MODEL = re.compile(r"HuggingFaceTB/[\w-]+")
-# The Hub is not contacted, and recipes/ is checked below.
-ELSEWHERE = ("hf:", "recipes/")
+# The Hub is not contacted, published data is not at hand, and recipes/ is checked below.
+ELSEWHERE = ("hf:", "recipes/", "banking77/", "gsm8k/")
 SHORT = {"--steps": "1", "--batch-size": "2", "--max-new-tokens": "3"}
 
 
@@ -55,6 +55,9 @@ def examples(tiny_model, tmp_path_factory):
     (home / "sums.csv").write_text(
         "prompt,answer\n" + "".join(f"What is {n} + 1?,{n + 1}\n" for n in range(20))
     )
+    (home / "tickets.csv").write_text(
+        "text,category\n" + "".join(f"Card {n},{'ab'[n % 2]}\n" for n in range(9))
+    )
     (home / "graders.py").write_text("def brief(completion):\n    return -len(completion)\n")
     for name in "MT":
         shutil.copytree(tiny_model, home / name)
@@ -84,6 +87,8 @@ def test_commands(words, inside, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(given)))
     if words[0] in (*SETTINGS, "run", "resume"):
         known = SETTINGS[words[0]].model_fields if words[0] in SETTINGS else {"steps", "max_new_tokens"}
+        if words[0] in ("sft", "dpo") and "--reward" not in words:
+            known = {"steps", "batch_size"}
         for flag, value in SHORT.items():
             if flag in words:
                 words[words.index(flag) + 1] = value

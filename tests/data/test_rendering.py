@@ -80,6 +80,7 @@ def test_decode_keeps_spaces_and_drops_special_tokens():
         (CHATML, {"template_args": {"add_generation_prompt": False}}, "cannot be set"),
         (CHATML, {"chat_template": "absent.jinja"}, "does not exist"),
         ("{{ messages[-1].content }}", {"system_prompt": "a"}, "leaves system messages out"),
+        (CHATML.replace("<|end|>", "<|eot_id|>"), {}, "tokenizer has no such token"),
         ("a\n{% for %}", {}, "syntax error on line 2"),
         ("{{ raise_exception('No users') }}", {}, "line 7.*No users"),
     ],

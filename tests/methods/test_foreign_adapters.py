@@ -135,7 +135,7 @@ def test_a_classifiers_adapter_scores_with_its_own_head(tiny_model, tmp_path):
     reward = RewardModel(folder, trust_remote_code=False)
     reward.start("cpu", "float32")
     expected = peer(**tiny_tokenizer()("Hi there", return_tensors="pt")).logits.item()
-    assert reward(["Hi"], [" there"]) == pytest.approx([expected], abs=1e-4)
+    assert reward(["Hi"], [" there"], [False]) == pytest.approx([expected], abs=1e-4)
 
     run = burnish.train(burnish.RewardModel(model=folder, data=PAIRS, lr=1e-12, out=tmp_path / "run"))
     assert_same_logits(AutoModelForSequenceClassification.from_pretrained(run.final), peer)

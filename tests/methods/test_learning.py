@@ -43,4 +43,6 @@ def test_the_held_out_measure_improves(name, weights, tiny_model, teacher, tmp_p
     before, after = (run.history[place][f"eval_{measure}"] for place in (0, -1))
     assert (after - before) / change > 1
     assert run.history[-1].get("eval_accuracy", 1) == 1
-    assert "Better" in capsys.readouterr().out
+    verdicts = {"distill": "Closer to the teacher", "sft": "Lower loss"}
+    verdicts |= dict.fromkeys(["dpo", "reward-model"], "Ranks pairs better")
+    assert f"\n{verdicts.get(kind.method, 'Better')}: " in capsys.readouterr().out

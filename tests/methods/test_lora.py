@@ -128,10 +128,10 @@ def test_a_teacher_may_be_an_adapter(adapter):
 
 def test_the_default_rate_is_ten_times_that_of_full_weights(model, tmp_path):
     runs = [
-        burnish.train(burnish.SFT(model=model, data=CHATS, lora_rank=n, out=tmp_path / str(n)))
+        burnish.train(burnish.DPO(model=model, data=PAIRS, lora_rank=n, out=tmp_path / str(n)))
         for n in (0, 2)
     ]
-    assert [read_toml(run.folder / "config.toml")["lr"] for run in runs] == [2e-5, 2e-4]
+    assert [read_toml(run.folder / "config.toml")["lr"] for run in runs] == [1e-5, 1e-4]
 
 
 def test_targets_pick_the_layers(model):

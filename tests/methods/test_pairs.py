@@ -181,7 +181,7 @@ def test_a_messages_column_beside_the_pair_is_only_carried(kind, tiny_model, tmp
         (burnish.SFT, PAIRS, r"reads 'messages'.*'completion'"),
         (burnish.SFT, [{"messages": "Hello"}], "must be a list of messages"),
         (burnish.SFT, [{"messages": [{"role": "user", "content": "Hi"}]}], "no assistant turn"),
-        (burnish.PPO, CHATS, "reads prompts"),
+        (burnish.PPO, [{"question": "Hi"}], "reads prompts"),
         (burnish.RLOO, [{"text": "Hi"}], "reads prompts"),
         (burnish.Distill, [{"chosen": "Yes", "rejected": "No"}], "reads prompts"),
     ],
@@ -189,6 +189,7 @@ def test_a_messages_column_beside_the_pair_is_only_carried(kind, tiny_model, tmp
 def test_data_of_another_shape_is_refused_with_the_reason(kind, rows, reason, tiny_model, tmp_path):
     needs = {"teacher": tiny_model, "reward": "regex:a"}
     given = {name: value for name, value in needs.items() if name in kind.model_fields}
+    given = given if issubclass(kind, burnish.OnlineMethod.Settings) else {}
     data = write_rows(tmp_path / "rows.jsonl", rows)
     with pytest.raises(burnish.InputError, match=reason):
         burnish.train(kind(model=tiny_model, data=data, out=tmp_path / "run", **given))

@@ -35,7 +35,7 @@ def check_only_the_fault_is_unscored(run, fault):
     rewards = {(row["prompt"], row["reward"]) for row in read_rows(Path(run, "samples.jsonl"))}
     assert rewards == {("ok", 1), (fault, None)}
     row = read_rows(Path(run, "metrics.jsonl"))[0]
-    assert (row["reward"], row["reward_failures"]) == (1, 0 if fault == "none" else 2)
+    assert (row["reward"], row["reward_failures"]) == ((1, 0) if fault == "none" else (10 / 12, 2))
 
 
 @pytest.mark.parametrize(

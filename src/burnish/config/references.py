@@ -72,8 +72,9 @@ def absolute_reference(reference: str) -> str | None:
     return absolute and f"{absolute}:{name}"
 
 
-def is_installed(file: Path) -> bool:
-    return any(map(file.resolve().is_relative_to, _library_folders()))
+@functools.cache
+def is_installed(file: str) -> bool:
+    return any(map(Path(file).resolve().is_relative_to, _library_folders()))
 
 
 @functools.cache

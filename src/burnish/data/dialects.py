@@ -11,8 +11,8 @@ from burnish.data.messages import parse_message_list as parsed
 Record = Mapping[str, Any]
 
 # The names by which a header, a sheet or a list of rows is known to be in one of these layouts.
+DIALECT_COLUMNS = ("conversations", "conversation", "instruction")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-DIALECT_COLUMNS = (*CHAT_COLUMNS, "instruction")
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,16 @@ def derive_columns(found: Collection[str], accepted: Collection[str]) -> dict[st
         if output := names.get("output") or names.get("response"):
             derived["completion"] = Derived(output, lambda record: record[output])
     elif "rejected" not in accepted and "messages" not in accepted and (chosen := names.get("chosen")):
-        derived["prompt"] = Derived(
-            chosen, lambda record: before_last_reply(conversation(parsed(record[chosen])))
-        )
+        derived["prompt"] = Derived(chosen, lambda record: _asked_in(record[chosen]))
     return {column: each for column, each in derived.items() if column in accepted}
+
+
+def _asked_in(side: Any) -> list[Message]:
+    if isinstance(side := parsed(side), str):
+        raise CellError(
+            "is text, and this method reads prompts. Name their column with --column prompt=NAME."
+        )
+    return before_last_reply(conversation(side))
 
 
 def _alpaca_prompt(record: Record, names: Mapping[str, str]) -> Prompt:

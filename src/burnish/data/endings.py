@@ -7,6 +7,9 @@ from typing import Any
 
 from burnish.data.messages import REASONING_KEYS
 from burnish.data.template import ANSWER, CALLING, MARK, QUESTION, RESULT, Template
+from burnish.errors import InputError
+
+_SPECIAL_LOOKING = re.compile(r"<\|[^<>\s]+\|>|<\w+\|>|<\uff5c[^<>]+\uff5c>|<end_of_\w+>")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ def find_endings(template: Template) -> Endings:
     if tokenizer.eos_token in ends and tokenizer.eos_token in leading(followed):
         ends = [tokenizer.eos_token]
     if not ends:
+        if (tag := _SPECIAL_LOOKING.match(closing.lstrip())) and not pattern.search(closing):
+            raise InputError(
+                f"{tag[0]} ends a turn in {template.name}, but the tokenizer has no such token, so the model "
+                "could not stop on it. Give the model's own template with --chat-template FILE, or add the "
+                "token to tokenizer and model."
+            )
         return Endings()
 
     called = after(CALLING)

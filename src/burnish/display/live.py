@@ -107,6 +107,11 @@ class Display(logging.Handler):
         elif self._redraws:
             self._live.update(self._panel(activity), refresh=True)
 
+    def stepping(self) -> None:
+        """The time left is reckoned from the first step, since the evaluation before it may be long."""
+        if self._step == self._first_step:
+            self._started = time.monotonic()
+
     def stepped(
         self, step: int, steps: int, figures: Mapping[str, float], sample: Mapping[str, Any] | None
     ) -> None:

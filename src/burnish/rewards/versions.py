@@ -15,25 +15,29 @@ from burnish.config.references import is_installed
 
 def version_of(function: Any) -> str:
     """A digest of its code and of the user's modules that it reaches. Comments and paths play no part."""
-    return hashlib.sha256(repr(list(_parts(function, set()))).encode("utf-8", "replace")).hexdigest()[:16]
+    return hashlib.sha256(repr(list(_parts(function, {}))).encode("utf-8", "replace")).hexdigest()[:16]
 
 
-def _parts(found: Any, seen: set[int]) -> Iterator[str]:
+def _parts(found: Any, seen: dict[int, Any]) -> Iterator[str]:
+    """`seen` holds on to each object, so that no other can take its id."""
     if isinstance(found, str | int | float | None):
         yield repr(found)
         return
     if id(found) in seen:
         return
-    seen.add(id(found))
-    if source := _own_source(found if inspect.ismodule(found) else sys.modules.get(_module_of(found))):
-        module, text = source
-        yield getattr(found, "__qualname__", "")
-        if id(module) not in seen or module is found:
-            seen.add(id(module))
-            yield text
-            reached = [each for each in vars(module).values() if inspect.ismodule(each) or callable(each)]
+    seen[id(found)] = found
+    if inspect.ismodule(found):
+        if file := _own_file(found):
+            yield _without_comments(file)
+            reached = [each for each in vars(found).values() if inspect.ismodule(each) or callable(each)]
             yield from (part for each in reached for part in _parts(each, seen))
-    for each in _held_by(found, with_code=not source):
+        return
+    module = sys.modules.get(_module_of(found))
+    has_file = bool(module and _own_file(module))
+    if has_file:
+        yield getattr(found, "__qualname__", "")
+        yield from _parts(module, seen)
+    for each in _held_by(found, with_code=not has_file):
         yield from _parts(each, seen)
 
 
@@ -62,17 +66,19 @@ def _module_of(found: Any) -> str:
 
 def _is_library(found: Any) -> bool:
     module = sys.modules.get(_module_of(found))
-    return module is not None and module.__name__ != "__main__" and _own_source(module) is None
+    return module is not None and module.__name__ != "__main__" and _own_file(module) is None
 
 
-def _own_source(module: types.ModuleType | None) -> tuple[types.ModuleType, str] | None:
+def _own_file(module: types.ModuleType) -> str | None:
     """A running script is left out: most of it has nothing to do with the reward."""
-    file = vars(module).get("__file__") if module else None
-    if module is None or not file or module.__name__.partition(".")[0] in ("__main__", "burnish"):
+    file = vars(module).get("__file__")
+    if not isinstance(file, str) or module.__name__.partition(".")[0] in ("__main__", "burnish"):
         return None
-    if is_installed(Path(file)):
-        return None
+    return None if is_installed(file) else file
+
+
+def _without_comments(file: str) -> str:
     try:
-        return module, ast.dump(ast.parse(Path(file).read_bytes()))
-    except (OSError, SyntaxError, ValueError):
-        return None
+        return ast.dump(ast.parse(Path(file).read_bytes()))
+    except (OSError, SyntaxError, ValueError):  # Such as a compiled module.
+        return ""

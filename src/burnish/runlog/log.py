@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 
 # transformers, then Lightning and Weights & Biases, then LLaMA-Factory's and ms-swift's own line logs.
 MEASURE_CHANGED = "measure_changed"
-"""Marks the row after which a run scores in another way, so that earlier scores are no yardstick."""
+"""Marks the row from which a run scores in another way, so that earlier scores are no yardstick."""
 STEP_KEYS = ("step", "global_step", "current_steps", "global_step/max_steps")
 RENAMED = {"lr": "learning_rate"}
 LAST_STEP = 2**53

@@ -13,7 +13,6 @@ from burnish.config.recorded import recorded_recipe, relocated
 from burnish.errors import InputError
 from burnish.model.digests import digest_of, require_same_weights
 from burnish.model.hub import load_adapter_config
-from burnish.runlog.log import MEASURE_CHANGED
 from burnish.runlog.run import MODELS, Run, config_path, run_holding
 from burnish.training.checkpoints import Checkpoint
 from burnish.training.job import Job, planned_steps
@@ -113,7 +112,7 @@ def _review_measure(job: Job, start: Checkpoint, then: dict[str, Any], now: dict
         )
         progress.before, progress.latest, progress.evaluated_step, progress.compared_from = {}, {}, None, step
         start.state.best_metric = None
-        start.state.log_history.append({"step": step, "epoch": start.state.epoch, MEASURE_CHANGED: 1})
+        progress.has_unlogged_change = True
 
 
 def require_same_job(job: Job, run: Run) -> None:

@@ -23,7 +23,7 @@ from burnish.training.memory import Footprint, Size
 from burnish.training.method import Method
 from burnish.training.progress import Progress
 from burnish.training.rates import default_rate
-from burnish.training.splits import Splits, open_splits
+from burnish.training.splits import Splits, open_splits, set_names
 from burnish.training.trackers import require_trackers
 
 log = logging.getLogger("burnish")
@@ -94,9 +94,9 @@ def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure
         raw_prompts=settings.raw_prompts,
     )
     method = method_class(settings, renderer, context_of(config))
+    best, higher_is_better = _best_metric(settings.best, set_names(settings), method.goals)
     splits = open_splits(settings, method, known)
     method.read(splits.sources.values())
-    best, higher_is_better = _best_metric(settings.best, splits.held_out, method.goals)
     method.settings = settings.settled(
         best=best, eval=splits.eval, **_settle(settings, method, len(splits.train))
     )

@@ -18,6 +18,7 @@ from burnish.doctor.terminal import as_sentences
 from burnish.errors import BurnishError, Diverged
 from burnish.groups import Group
 from burnish.rewards.noise import seeded
+from burnish.runlog.log import MEASURE_CHANGED
 from burnish.runlog.metrics import Metrics
 from burnish.runlog.run import Run, checkpoint_path
 from burnish.training.changes import measure_of
@@ -167,6 +168,7 @@ class Trainer:
         self._mark_whole()
         self._interruptions.allow()
         method.timer.lap()
+        self.display.stepping()
 
         draws, left = 0, self.job.steps - state.global_step - self.progress.extra_batches
 
@@ -254,7 +256,11 @@ class Trainer:
         figures["step_time"] = figures["timer/training_step"]
         figures["learning_rate"] = (self.settings.lr or 0) * self._last_lr_factor
         figures["num_tokens"] = self.state.num_input_tokens_seen
-        self.record.log(figures)
+        self._add_row(figures)
+
+    def _add_row(self, figures: dict[str, float]) -> None:
+        self.record.log((figures | {MEASURE_CHANGED: 1}) if self.progress.has_unlogged_change else figures)
+        self.progress.has_unlogged_change = False
 
     def _evaluate(self) -> bool:
         """Returns whether these are the best trained weights so far."""
@@ -270,7 +276,7 @@ class Trainer:
             progress.latest[name] = result
             if state.global_step == progress.compared_from:
                 progress.before[name] = result
-            self.record.log(figures)
+            self._add_row(figures)
             self.record.keep_samples(split_name(name), samples)
             is_best |= note_if_best(self.job, figures)
         return is_best

@@ -30,6 +30,8 @@ class Progress:
     evaluated_step: int | None = None
     compared_from: int = 0
     """The step of `before`."""
+    has_unlogged_change: bool = False
+    """Of the measure. The log's next row says so."""
     before: dict[str, Result] = field(default_factory=dict)
     latest: dict[str, Result] = field(default_factory=dict)
     unlogged_metrics: dict[str, list[Any]] = field(default_factory=dict)

@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from burnish.config.settings import Settings
 from burnish.data import Table, open_table, split_holdout
 from burnish.data.exposure import Exposure
@@ -40,6 +42,16 @@ def split_name(name: str) -> str:
     return f"eval_{name}" if name else "eval"
 
 
+def set_names(settings: Settings) -> list[str]:
+    """Of the evaluation sets. That of --holdout comes last."""
+    if not settings.holdout:
+        return list(settings.eval)
+    name = "holdout" if "" in settings.eval else ""
+    if name in settings.eval:
+        raise InputError("--holdout needs the name 'holdout' for its set. Rename the --eval set that has it.")
+    return [*settings.eval, name]
+
+
 def open_splits(settings: Settings, method: Method[Any], known: Exposure) -> Splits:
     """`known` is what the weights that the run starts from have been trained on."""
     _require_columns_used(settings, method)
@@ -68,20 +80,16 @@ def open_splits(settings: Settings, method: Method[Any], known: Exposure) -> Spl
             whole[name] = read(given[name], None)
     sources, candidates = {None: data} | whole, dict(whole)
     if set_aside:
-        name = "holdout" if "" in whole else ""
-        if name in whole:
-            raise InputError(
-                "--holdout needs the name 'holdout' for its set. Rename the --eval set that has it."
-            )
+        name = set_names(settings)[-1]
         known = known if len(known.held_out) else replace(known, held_out=set_aside.prompt_hashes)
         whole[name], candidates[name] = set_aside, known.set_aside(set_aside)
-    held_out = {name: without_trained(table, seen) for name, table in candidates.items()}
+    held_out = {name: _without_trained(table, seen) for name, table in candidates.items()}
     trained_on = {name for name, table in held_out.items() if table is None}
     evaluated = {name: table or candidates[name] for name, table in held_out.items()}
     return Splits(sources, train, whole, evaluated, trained_on, known, given)
 
 
-def without_trained(table: Table, exposure: Exposure) -> Table | None:
+def _without_trained(table: Table, exposure: Exposure) -> Table | None:
     """None if that leaves no row."""
     unseen = exposure.unseen(table)
     if not unseen:
@@ -89,9 +97,11 @@ def without_trained(table: Table, exposure: Exposure) -> Table | None:
             "Every prompt in %s is one that the model is trained on, so it is not held out.", table.name
         )
     elif len(unseen) < len(table):
+        first = int(np.isin(table.prompt_hashes, exposure.trained).argmax())
         log.info(
-            "%d of the %d rows in %s have a prompt that the model is trained on, and are not evaluated.",
-            *(len(table) - len(unseen), len(table), table.name),
+            "%d of the %d prompts in %s also stand in the training data, of this run or of the one that its "
+            "model comes from, and are not evaluated. The first is %s.",
+            *(len(table) - len(unseen), len(table), table.name, table[first].where),
         )
     return unseen or None
 
