@@ -243,3 +243,54 @@ def test_a_rows_target_is_its_answer_unless_it_has_one(tmp_path):
     for row in rows:
         (found,) = open_table(write_rows(tmp_path / "a.jsonl", [row]), PROMPTS, required={"answer": "it"})
         assert found.columns["answer"] == "A" and found.columns["prompt"] in ("Q", [say("user", "Q")])
+
+
+def test_a_prompt_beside_a_longer_chat_is_answered_by_the_reply_to_it():
+    chat = [
+        say("user", "Q"),
+        say("assistant", [{"type": "text", "text": "A"}]),
+        say("user", "R"),
+        say("gpt", "B"),
+    ]
+    (row,) = open_table([{"prompt": "Q", "messages": chat}], PROMPTS, required={"answer": "it"})
+    assert row.columns["answer"] == "A"
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        ({"output": "fixed"}, ("S", "Q", "New")),
+        ({"system": "fixed"}, ("New", "Q", "Old")),
+        ({"input": "fixed"}, ("S", "Q\n\nNew", "Old")),
+        ({"other": "system"}, (None, "Q", "Old")),
+    ],
+)
+def test_renamed_columns_hold_in_alpacas_layout(column, expected):
+    system, asked, answer = expected
+    row = {"instruction": "Q", "output": "Old", "system": "S", "fixed": "New"}
+    opening = f"<|start|>system\n{system}<|end|>\n" if system else ""
+    assert encoded("sft", row, column=column) == [(opening + ASKED.replace("Q", asked), f"{answer}<|end|>")]
+
+
+def test_no_part_of_a_row_is_passed_over_for_another():
+    chat = [say("system", ""), say("user", "Q"), say("assistant", "It is")]
+    with pytest.raises(InputError, match="no part of its 'messages'"):
+        encoded("sft", {"messages": chat, "completion": " 72"})
+    with pytest.raises(InputError, match="Alpaca 'input'"):
+        encoded("grpo", {"instruction": "Q", "input": "More"}, column={"prompt": "instruction"})
+    assert encoded("sft", {"messages": chat, "system": "S"})[0][0] == f"<|start|>system\nS<|end|>\n{ASKED}"
+    flags = {"prompt_template": "{messages[1][content]}", "column": {"completion": "label"}}
+    assert encoded("sft", {"messages": chat, "label": "A"}, **flags) == [(ASKED, "A<|end|>")]
+
+
+def test_older_layouts_of_tools():
+    turns = [
+        {"from": "human", "value": "Q"},
+        {"from": "function_call", "value": '{"name": "f", "arguments": {}}'},
+    ]
+    row = {"conversations": turns, "functions": [{"name": "f", "parameters": {}}]}
+    template = EXTRAS.replace("tool.name", "tool.function.name")
+    assert encoded("sft", row, template) == [(f"[f]{ASKED}", "f{}<|end|>")]
+    strict = CHATML.replace("{{ message.content }}", "{{ message.content if 'tool_calls' not in message }}")
+    row = {"messages": [say("user", "Q"), say("assistant", "A", tool_calls=[])]}
+    assert encoded("sft", row, strict) == [(ASKED, "A<|end|>")]

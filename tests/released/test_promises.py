@@ -1,5 +1,6 @@
 """What a release has offered or written keeps working."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ from cluster import assert_same_up_to_rounding
 
 import burnish
 from burnish.cli import main
-from burnish.config.recipe import FORMAT
+from burnish.config.recipe import FORMAT, read_recipe
 
 HERE = Path(__file__).parent
 
@@ -34,3 +35,16 @@ def test_a_stored_run_opens_and_resumes(number, tmp_path, monkeypatch):
     # Its config.toml is a recipe too, and from the start it comes to the same.
     assert main(["run", "run/config.toml", "--out", "again", "--eval-every", "2"]) == 0
     assert_same_up_to_rounding(run, burnish.Run("again"))
+
+
+def test_the_first_format_is_known_to_have_trained_on_its_prompts(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(HERE / "format-1", tmp_path / "copy"))
+    assert main(["eval", "run", "--data", "train.jsonl", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["on_trained_rows"]
+
+
+def test_the_first_formats_default_rate_is_kept_for_the_same_weights_only(tmp_path):
+    text = (HERE / "format-1/run/config.toml").read_text().replace("lr = 0.01", "lr = 1e-06")
+    (tmp_path / "config.toml").write_text(text)
+    recipe = read_recipe(tmp_path / "config.toml")
+    assert recipe.changed({"steps": 9})["lr"] == 1e-6 and "lr" not in recipe.changed({"lora_rank": 4})

@@ -62,6 +62,9 @@ def test_a_worked_solution_stands_for_its_result(grader):
         (r"<answer>2\sqrt{3}</answer>", r"\sqrt{12}", 1),
         (r"<answer>2\sqrt{3}</answer>", "2", 0),
         ("<answer>It is 72.</answer>", 72, 1),
+        ("**72**", 72, 1),
+        ("The answer is 24? No.\n#### 72", 72, 1),
+        ("The answer is 24? No.\n#### 72", 24, 0),
     ],
 )
 def test_math_reads_exponents_and_bare_answers(completion, answer, value):
@@ -74,6 +77,7 @@ def test_math_reads_exponents_and_bare_answers(completion, answer, value):
         ("It is 3/4.", 0.75, 4),
         (r"\frac{1}{2}", "1/2", 2),
         ("1e-05", 0.00001, 5),
+        (r"\frac{-1}{2}", -0.5, 2),
         ("3 x 10^8", 3e8, 8),
         ("9 cm^2", 9, 2),
     ],
@@ -97,6 +101,11 @@ LABELS = ["card_lost", "virtual_card_lost", "Refund_late?", "age", "\u9000\u6b3e
         ("virtual_card_lost", "card_lost", 0),
         ("a message", "age", 0),
         ("", "age", 0),
+        ("It is 1.", 1, 1),
+        ("-1", 1, 0),
+        ("1.5", 1, 0),
+        ("2", 2.0, 1),
+        ("\u0939\u0948", "\u0939\u093e\u0901", 0),
         ("\u6211\u8981\u9000\u6b3e", "\u9000\u6b3e", 1),
     ],
 )
@@ -104,7 +113,20 @@ def test_choice(completion, answer, value):
     assert graded("choice", completion, answer, LABELS) == value
 
 
-@pytest.mark.parametrize("labels", [["C", "C++"], ["1", "-1"], ["?"]])
+@pytest.mark.parametrize("labels", [["C", "C++"], ["A+", "A-"], ["?"]])
 def test_choice_refuses_labels_that_only_punctuation_tells_apart(labels):
     with pytest.raises(InputError, match="--reward exact"):
         Rewards(["choice"]).add_labels(labels)
+
+
+@pytest.mark.parametrize("grader", [exact, number, math])
+@pytest.mark.parametrize(
+    ("solution", "result"),
+    [
+        (r"Of 2, it is $\boxed{\frac{1}{2}}$.", r"\boxed{\frac{1}{2}}"),
+        (r"So 2 + 3 = $\boxed{5}$ dollars.", "5"),
+        ("#### Step 1\nAdd 70 and 2.\n#### 72\nThe answer is: 72", "72"),
+    ],
+)
+def test_solutions_as_math_and_metamath_write_them(grader, solution, result):
+    assert grader(result, solution) == 1 and grader("2", solution) == 0

@@ -18,7 +18,7 @@ from burnish.methods.sft import SFTMethod
 from burnish.rewards.versions import version_of
 from burnish.training.rates import default_rate
 
-LENGTH = "import helper\n\ndef size(completion):\n    return len(completion) + helper.BONUS\n"
+LENGTH = "def size(completion):\n    from helper import BONUS\n\n    return len(completion) + BONUS\n"
 
 
 def config_of(folder):
@@ -117,7 +117,9 @@ def test_scores_are_not_compared_across_an_edited_reward(bonus, is_changed, tiny
 def test_a_function_given_again_is_known_by_its_code_and_what_it_holds():
     def scaled(by):
         calls = []
-        return lambda completion: calls.append(1) or by * len(completion)
+        if not by:
+            unset = 1
+        return lambda completion: calls.append(1) or by * len(completion) or unset
 
     used = scaled(2)
     used("a")

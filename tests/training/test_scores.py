@@ -10,6 +10,9 @@ from jobs import HELD_OUT, PROMPTS, grpo, letters, read_rows, write_rows
 
 import burnish
 from burnish.cli import main
+from burnish.data import PROMPTS as PROMPT_SHAPE
+from burnish.data import TARGETS, open_table
+from burnish.data.exposure import Exposure
 from burnish.display.summary import Outcome, Summary, print_summary
 from burnish.rewards import Rewards, Sample, Scores, waiting
 
@@ -192,3 +195,52 @@ def test_offline_methods_grade_their_own_answers_and_eval_inherits_it_all(
     right = sum(each["completion"] == "ab"[each["row"] < 2] for each in answers) / 8
     assert run.history[-1]["eval_reward"] == right > 0 and "eval_loss" in run.history[-1]
     assert evaluated(capsys, run.folder)["measures"]["reward"]["mean"] == right
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize(
+    ("trained", "flags"),
+    [
+        ({"prompt": "Q", "messages": chat("First", "A", "Second", "B")}, {}),
+        ({"messages": chat("Q", "A", "Thanks", "B")}, {}),
+        ({"messages": [{"role": "system", "content": "S"}, *chat("Q", "A")]}, {}),
+        ({"subject": "S", "question": "Q", "completion": "A"}, {"prompt_template": "{subject}: {question}"}),
+    ],
+)
+def test_a_trained_prompt_is_known_in_another_layout(trained, flags):
+    known = Exposure().after(open_table([trained], TARGETS, **flags), 1, seed=0)
+    asked = open_table([{"prompt": "Q"}, {"prompt": "New"}], PROMPT_SHAPE)
+    assert [row.columns["prompt"] for row in known.unseen(asked)] == ["New"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: {"prompt": f"Q{n}", "messages": chat(f"Q{n}", "No", "Again", "a")},
+        lambda n: {"instruction": f"Q{n}", "input": "In", "output": "a"},
+        lambda n: {"conversations": [{"from": "human", "value": f"Q{n}"}, {"from": "gpt", "value": "a"}]},
+        lambda n: {"Prompt": f"Q{n}", "Completion": "a"},
+    ],
+)
+def test_eval_asks_what_the_run_asked(make, tiny_model, tmp_path, capsys):
+    log = tmp_path / "asked.txt"
+    (tmp_path / "spy.py").write_text(
+        f"def spy(prompt, completion, answer):\n    print(repr(prompt), answer, file=open({str(log)!r}, 'a'))\n"
+        "    return 0\n"
+    )
+    data = write_rows(tmp_path / "a.jsonl", map(make, range(4)))
+    settings = {"holdout": 0.5, "steps": 1, "reward": f"{tmp_path}/spy.py:spy", "max_new_tokens": 2}
+    burnish.train(burnish.SFT(model=tiny_model, data=data, out=tmp_path / "run", **settings))
+    evaluated(capsys, tmp_path / "run", "--no-vs-base")
+    lines = log.read_text().splitlines()
+    assert lines[:2] == lines[4:] and all(line.endswith(" a") for line in lines)
+
+
+def test_a_failure_passes_at_no_mark(tiny_model, tmp_path, capsys):
+    (tmp_path / "penalty.py").write_text(FAILS_ON_ODD.replace("return 1", "return 0"))
+    flags = ["--data", write_rows(tmp_path / "a.jsonl", HELD_OUT), "--max-new-tokens", 2, "--pass-mark", 0]
+    card = evaluated(capsys, tiny_model, *flags, "--reward", f"{tmp_path}/penalty.py:mark")
+    assert card["measures"]["pass@1"]["mean"] == 0.5

@@ -60,13 +60,14 @@ class Target:
         values |= {name: value for name, value in given.items() if value is not None}
         if lost := list(filter(is_unnamed, values.get("reward", []))):
             raise InputError(f"The run's reward {lost[0]} has no import path. Give --reward file.py:name.")
-        return Sampled(model=self.model, out="", **values)
+        return Sampled(model=self.model, out="", trained_by=self.method, **values)
 
 
 class Sampled(OnlineSettings):
     """What sampling from a model takes, with or without a reward. Nothing is trained or written."""
 
     reward: list[Any] = []  # noqa: RUF012 (pydantic copies it)
+    trained_by: str | None = None
 
 
 def find_target(name: str, which: Which) -> Target:

@@ -12,6 +12,7 @@ Record = Mapping[str, Any]
 
 # The names by which a header, a sheet or a list of rows is known to be in one of these layouts.
 DIALECT_COLUMNS = ("conversations", "conversation", "instruction")
+EXTRA_COLUMNS = ("system", "input", "context", "history")
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 
 

@@ -1,6 +1,8 @@
 """Which prompts a run's weights have been trained on, so that none of them ever counts as held out."""
 
+import contextlib
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,13 +15,23 @@ from safetensors.numpy import save
 
 from burnish.config.recorded import recorded_recipe
 from burnish.data.holdout import split_holdout
+from burnish.data.identity import hash_of
 from burnish.data.loading import open_table
 from burnish.data.order import shuffled
-from burnish.data.shapes import PAIRS, PROMPTS, TARGETS
+from burnish.data.shapes import PAIRS, TARGETS, Shape
 from burnish.data.table import Table
 from burnish.errors import InputError
 from burnish.runlog.files import appearing
-from burnish.runlog.run import PROGRESS, PROMPTS_SEEN, RESUME, Run, checkpoints, run_holding
+from burnish.runlog.run import (
+    PROGRESS,
+    PROMPTS_SEEN,
+    RESUME,
+    Run,
+    checkpoints,
+    read_lines,
+    run_holding,
+    samples_path,
+)
 
 Hashes = NDArray[np.uint64]
 
@@ -38,7 +50,7 @@ class Exposure:
     """All that the reward `choice` has had to choose from."""
 
     def after(self, table: Table, rows_drawn: int, seed: int) -> Self:
-        drawn = table.prompt_hashes[shuffled(len(table), seed, 0)[:rows_drawn]]
+        drawn = table.hashes_of(shuffled(len(table), seed, 0)[:rows_drawn])
         return replace(self, trained=np.union1d(self.trained, drawn))
 
     def unseen(self, table: Table) -> Table:
@@ -61,7 +73,17 @@ class Exposure:
 
 
 def exposure_of(run: Run) -> Exposure:
-    return _read(run.folder / PROMPTS_SEEN) or _from_data(run)
+    """Format 1 has no record, so it is pieced together."""
+    if known := _read(run.folder / PROMPTS_SEEN):
+        return known
+    recipe = recorded_recipe(run)
+    shape = {"sft": TARGETS, "dpo": PAIRS, "reward-model": PAIRS}.get(recipe.method)
+    return _from_data(run, recipe.values, shape) if shape else _from_samples(run, recipe.values)
+
+
+def recorded_exposure(run: Run) -> Exposure:
+    """For going on with the run, which makes the record if there is none."""
+    return _read(run.folder / PROMPTS_SEEN) or Exposure()
 
 
 def inherited_by(model: str) -> Exposure:
@@ -79,20 +101,25 @@ def _read(path: Path) -> Exposure | None:
             labels = json.loads(file.metadata()["labels"])
             return Exposure(file.get_tensor("trained"), file.get_tensor("held_out"), labels)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} is damaged ({error}). Delete it, and it is made again from the data."
-        ) from None
+        raise InputError(f"{path} is damaged ({error}). Delete it, and it is made again.") from None
 
 
-def _from_data(run: Run) -> Exposure:
-    """Format 1 has no record of its own, only a fingerprint that says whether its data is still the same."""
-    recipe = recorded_recipe(run)
-    method, values = recipe.method, recipe.values
+def _from_samples(run: Run, values: Mapping[str, Any]) -> Exposure:
+    """A method that samples keeps every prompt that it has answered."""
+    hashes = defaultdict[str, set[int]](set)
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        for sample in read_lines(samples_path(run)):
+            hashes[sample["split"]].add(hash_of(sample["prompt"]))
+    set_aside = ("eval_holdout" if "" in values.get("eval", {}) else "eval") if values.get("holdout") else ""
+    return Exposure(np.fromiter(hashes["train"], np.uint64), np.fromiter(hashes[set_aside], np.uint64))
+
+
+def _from_data(run: Run, values: Mapping[str, Any], shape: Shape) -> Exposure:
+    """The fingerprint in the last checkpoint says whether the data is still the same."""
     progress: Mapping[str, Any] = {}
     try:
         for folder in list(checkpoints(run).values())[-1:]:
             progress = json.loads((folder / RESUME / PROGRESS).read_bytes())
-        shape = {"sft": TARGETS, "dpo": PAIRS, "reward-model": PAIRS}.get(method, PROMPTS)
         template, seed = values.get("prompt_template"), values.get("seed", 0)
         train = open_table(values["data"], shape, renames=values.get("column", {}), prompt_template=template)
         held_out = _none()
@@ -102,8 +129,7 @@ def _from_data(run: Run) -> Exposure:
     except (InputError, OSError, ValueError):
         return Exposure()
     if progress.get("fingerprints", {}).get("train", train.fingerprint) != train.fingerprint:
-        # No prompt has this hash, so none of the changed file's rows passes for held out.
-        return Exposure(np.unique(train.prompt_hashes), np.zeros(min(len(held_out), 1), np.uint64))
+        return Exposure(np.unique(train.prompt_hashes))
     drawn = progress.get("rows_drawn", len(train) if run.final.exists() else 0)
     return Exposure(held_out=held_out).after(train, drawn, seed)
 

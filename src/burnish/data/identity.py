@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from burnish.data.messages import Prompt, before_last_reply
@@ -14,7 +14,32 @@ _WHOLE_SENTENCES = re.compile(r".*[\n.?!:=\u3002\uff1f\uff01]", re.DOTALL)
 
 def prompt_hash(cells: Mapping[str, Any], layout: Collection[str]) -> int:
     """64 bits that stand for the row's prompt. Text counts as one user message, and padding is ignored."""
-    prompt = cells["prompt"] if "prompt" in layout else _implied_prompt(cells, layout)
+    return hash_of(cells["prompt"] if "prompt" in layout else _implied_prompt(cells, layout))
+
+
+def aliases(cells: Mapping[str, Any], layout: Collection[str]) -> Iterator[Prompt]:
+    """The prompts that a row answers besides its own, or by which another layout would know it."""
+    prompt, system = cells.get("prompt"), cells.get("system")
+    if isinstance(prompt, str):
+        if "prompt" not in layout:
+            yield prompt
+        prompt = [{"role": "user", "content": prompt}]
+    elif "prompt" not in layout:
+        prompt = None
+    if prompt and isinstance(system, str) and system.strip():
+        yield [{"role": "system", "content": system}, *prompt]
+    if prompt and prompt[0]["role"] == "system":
+        yield prompt[1:]
+    for chat in (
+        cells[column] for column in layout if column != "prompt" and isinstance(cells[column], list)
+    ):
+        for asked in (chat[:n] for n, turn in enumerate(chat) if n and turn["role"] == "assistant"):
+            yield asked
+            if asked[0]["role"] == "system":
+                yield asked[1:]
+
+
+def hash_of(prompt: Prompt) -> int:
     if isinstance(prompt, str):
         text = f"user\0{prompt.strip()}"
     else:

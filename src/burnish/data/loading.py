@@ -3,14 +3,15 @@
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from burnish.data.answers import TARGET_COLUMNS, target_of
+from burnish.data.answers import TARGET_COLUMNS, last_reply, question_of, reply_to_prompt
 from burnish.data.columns import listed, loose, match_columns, missing_column
-from burnish.data.dialects import CHAT_COLUMNS, DIALECT_COLUMNS, Derived, derive_columns
-from burnish.data.identity import prompt_hash
+from burnish.data.dialects import CHAT_COLUMNS, DIALECT_COLUMNS, EXTRA_COLUMNS, Derived, derive_columns
+from burnish.data.identity import aliases, hash_of, prompt_hash
 from burnish.data.limits import check_columns, too_deep
 from burnish.data.messages import CellError, before_last_reply, parse_message_list
 from burnish.data.prompt_template import PromptTemplate
@@ -21,9 +22,6 @@ from burnish.data.table import RowStore, Table
 from burnish.errors import BurnishError, InputError
 
 logger = logging.getLogger("burnish")
-
-Identity = tuple[Mapping[str, Any], Collection[str]]
-"""The cells and the layout by which a row's prompt is known."""
 
 
 def open_table(
@@ -47,9 +45,9 @@ def open_table(
     checker = _RowChecker(stream, shape, wanted, renames, template)
     store = RowStore(stream.where)
     for number, record in stream.records:
-        cells, identity = checker.check(number, record)
+        cells, layout = checker.check(number, record)
         try:
-            store.append(number, cells, prompt_hash(*identity))
+            store.append(number, cells, *checker.hashes(number, cells, layout))
         except RecursionError:
             raise too_deep(stream.where(number)) from None
         except (ValueError, TypeError) as error:
@@ -62,9 +60,7 @@ def open_table(
     checker.check_renames_agree()
     if not store:
         raise InputError(f"{stream.name} has no rows. Give it at least one.")
-    computed: dict[str, Callable[[Mapping[str, Any]], Any]] = {"prompt": template.fill} if template else {}
-    if "answer" in required and "answer" not in (*checker.columns, *renames) and checker.has_targets:
-        computed["answer"] = target_of
+    computed = checker.computed(needs_answer="answer" in required and "answer" not in renames)
     for column in (*required, *renames):
         if column not in checker.columns and (column not in computed or column in renames):
             raise missing_column(column, checker.found, renames, stream.name, required.get(column))
@@ -78,6 +74,8 @@ class _Plan:
     """How to read the records that have one set of keys."""
 
     origins: dict[str, str]
+    dialect: dict[str, str]
+    """The source's column behind each name that another trainer's layout may read."""
     derived: dict[str, Derived]
     layout: Layout
 
@@ -100,19 +98,40 @@ class _RowChecker:
         self._shape = shape.having([*renames, "prompt"] if template else renames)
         self._has_choice = len(self._shape.layouts) > 1
         # The columns of a layout that the user has ruled out must not be taken for the row's.
-        self._ruled_out = set(shape.columns) - {
-            "text",
-            *self._shape.columns,
-            *(template.columns if template else ()),
-        }
+        self._ruled_out = set(shape.columns) - {"text", *self._shape.columns}
+        self._drops_input = not template and loose(renames.get("prompt", "")) == "instruction"
         self._prompt_is_whole_chat = loose(renames.get("prompt", "")) in CHAT_COLUMNS
         self._plans: dict[tuple[str, ...], _Plan] = {}
 
-    @property
-    def has_targets(self) -> bool:
-        return any(column in self.columns for column in TARGET_COLUMNS)
+    def computed(self, needs_answer: bool) -> dict[str, Callable[[Mapping[str, Any]], Any]]:
+        """The columns that follow from the others, once all rows are checked."""
+        shape, computed = self._shape, dict[str, Callable[[Mapping[str, Any]], Any]]()
+        if self._template:
+            # A field of the template may bear the name of a layout that it has ruled out.
+            computed = dict.fromkeys(self._ruled_out & {*self._template.columns}, lambda _: None)
+            computed["prompt"] = self._template.fill
+        elif shape.is_asked:
+            computed["prompt"] = partial(question_of, is_pair=shape.is_pair)
+        if needs_answer and "answer" not in self.columns and self.columns.keys() & TARGET_COLUMNS:
+            computed["answer"] = self._target
+        return computed
 
-    def check(self, number: int, record: dict[str, Any]) -> tuple[dict[str, Any], Identity]:
+    def _target(self, cells: Mapping[str, Any]) -> str | None:
+        shape = self._shape
+        return (last_reply(cells, shape.is_pair) if shape.has_replies else None) or reply_to_prompt(cells)
+
+    def hashes(self, number: int, cells: Mapping[str, Any], layout: Layout) -> tuple[int, set[int]]:
+        """That of the row's prompt, and the others by which it counts as trained on."""
+        if not self._template:
+            own, others = prompt_hash(cells, layout), set(map(hash_of, aliases(cells, layout)))
+            return own, others - {own}
+        try:
+            values = self._template.values(cells)
+        except CellError as error:
+            raise InputError(f"{self._stream.where(number)}: column {error}") from None
+        return hash_of("\0".join(values)), set(map(hash_of, values if len(values) > 1 else ()))
+
+    def check(self, number: int, record: dict[str, Any]) -> tuple[dict[str, Any], Layout]:
         keys = tuple(record)
         if (plan := self._plans.get(keys)) is None:
             plan = self._plans[keys] = self._make_plan(keys, self._stream.where(number))
@@ -120,21 +139,25 @@ class _RowChecker:
         for column, normalise in plan.layout.items():
             derived = plan.derived.get(column)
             try:
-                cell = derived.make(record) if derived else cells[column]
+                cell = (
+                    derived.make({name: record[old] for name, old in plan.dialect.items()})
+                    if derived
+                    else cells[column]
+                )
                 cells[column] = normalise(parse_message_list(cell) if self._stream.lists_as_text else cell)
             except CellError as error:
                 origin = derived.origin if derived else plan.origins[column]
                 raise InputError(f"{self._stream.where(number)}: column {origin!r} {error}") from None
-        if self._template:
-            try:
-                return cells, ({"prompt": self._template.own_text(cells)}, ["prompt"])
-            except CellError as error:
-                raise InputError(f"{self._stream.where(number)}: column {error}") from None
         if self._prompt_is_whole_chat and isinstance(cells["prompt"], list):
             cells["prompt"] = before_last_reply(cells["prompt"])
         if "text" in plan.layout and self._has_choice:
             _require_within_text(cells, plan.origins, self._stream.where(number))
-        return cells, (cells, plan.layout)
+        if self._drops_input and (name := next(filter(cells.get, ("input", "context")), None)):
+            raise InputError(
+                f"{self._stream.where(number)} has an Alpaca {name!r}, which --column prompt=instruction "
+                f"would leave out. Drop that flag to have both, or add --column other={name}."
+            )
+        return cells, plan.layout
 
     def check_renames_agree(self) -> None:
         """Refuse a column that is passed over in some rows and stands in for its replacement in others."""
@@ -150,10 +173,21 @@ class _RowChecker:
         origins = match_columns(keys, self._wanted, self._renames, where)
         self.found.update(dict.fromkeys(keys))
         check_columns(len(self.found), where)
-        derived = self._derive(keys, origins)
-        origins = {column: old for column, old in origins.items() if column not in self._ruled_out}
+        # An output that is also the answer is still the output, but a renamed extra loses its meaning.
+        dialect = {
+            key: key for key in keys if loose(key) not in EXTRA_COLUMNS or key not in self._renames.values()
+        }
+        dialect = {
+            key: old for key, old in dialect.items() if loose(key) not in origins.keys() & self._renames
+        }
+        dialect |= {name: origins[name] for name in self._renames if name in origins}
+        derived = self._derive(tuple(dialect), origins)
+        unread = self._ruled_out - {*(self._template.columns if self._template else ())}
+        origins = {column: old for column, old in origins.items() if column not in unread}
         if "messages" in derived:  # It says all that its origin did, so the row is not kept twice.
-            origins = {column: old for column, old in origins.items() if old != derived["messages"].origin}
+            origins = {
+                column: old for column, old in origins.items() if old != dialect[derived["messages"].origin]
+            }
         if derived and not derived.keys() <= self.columns.keys():
             sources = listed(each.origin for each in derived.values())
             logger.info("%s: %s made from %s.", self._stream.name, listed(derived), sources)
@@ -169,7 +203,7 @@ class _RowChecker:
             lacking = [column for column in missing if column != "prompt"] or missing
             error = missing_column(lacking[0], keys, self._renames, where)
             raise InputError(f"{self._shape.summary} {error}".lstrip())
-        return _Plan(origins, derived, layout)
+        return _Plan(origins, dialect, derived, layout)
 
     def _derive(self, keys: tuple[str, ...], origins: Mapping[str, str]) -> dict[str, Derived]:
         """A prompt that the source has, or a layout that --column picks, comes before another's layout."""

@@ -135,7 +135,19 @@ def _from_sharegpt(item: Message, number: int) -> Message:
     if role not in _STANDARD_ROLES:
         raise CellError(f"has message {number} from {item['from']!r:.60}. Use 'human', 'gpt' or 'system'.")
     rest = {key: value for key, value in item.items() if key not in ("from", "value")}
+    if speaker == "function_call" and (calls := _calls_in(item.get("value"))):
+        return rest | {"role": role, "tool_calls": calls}
     return rest | {"role": role, "content": item.get("value")}
+
+
+def _calls_in(value: Any) -> list[Message]:
+    try:
+        found = json.loads(value)
+    except (TypeError, ValueError, RecursionError):
+        return []
+    calls = found if isinstance(found, list) else [found]
+    are_calls = all(isinstance(each, dict) and {"name", "arguments"} == each.keys() for each in calls)
+    return [{"type": "function", "function": each} for each in calls] if are_calls else []
 
 
 def _is_text_part(part: Any) -> bool:

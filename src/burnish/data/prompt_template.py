@@ -42,13 +42,13 @@ class PromptTemplate:
     def fill(self, cells: Mapping[str, Any]) -> str:
         return "".join(part if isinstance(part, str) else _value(cells, *part) for part in self._parts)
 
-    def own_text(self, cells: Mapping[str, Any]) -> str:
+    def values(self, cells: Mapping[str, Any]) -> list[str]:
         """What the row adds to the wording, by which it is known under any wording."""
         fields = {str(part): part for part in self._parts if not isinstance(part, str)}
         values = [_value(cells, *fields[key]).strip() for key in sorted(fields)]
         if not any(values):
             raise CellError(f"{self.columns[0]!r} is empty. Fill it in or remove the row.")
-        return "\0".join(values)
+        return values
 
 
 def _value(cells: Mapping[str, Any], column: str, keys: list[str]) -> str:

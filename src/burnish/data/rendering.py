@@ -110,9 +110,12 @@ class Renderer:
                 "a message holds text that is templated already. Give that text as the prompt."
             )
         system = _system(row) or self._system_prompt
-        if system is None or any(each["role"] == "system" for each in messages):
+        if system is None or any(each["role"] == "system" and each["content"].strip() for each in messages):
             return messages
-        return [{"role": "system", "content": system}, *messages]
+        return [
+            {"role": "system", "content": system},
+            *(each for each in messages if each["role"] != "system"),
+        ]
 
     @contextlib.contextmanager
     def reading(self, row: Row) -> Iterator[Template]:
@@ -218,8 +221,18 @@ def _system(row: Row) -> str | None:
 def _variables(row: Row) -> dict[str, Any]:
     """What the row's own columns give the template."""
     variables = _parsed(row, "chat_template_kwargs", dict)
-    variables |= {"tools": tools} if (tools := _parsed(row, "tools", list)) else {}
+    variables |= {"tools": tools} if (tools := _parsed(row, "tools", list) or _older_tools(row)) else {}
     return {key: value for key, value in variables.items() if value not in (None, "", [])}
+
+
+def _older_tools(row: Row) -> list[Any]:
+    """OpenAI's `functions`. A column of that name which holds no schemas is something else."""
+    try:
+        functions = _parsed(row, "functions", list)
+    except Unrenderable:
+        return []
+    are_schemas = all(isinstance(each, dict) and {"name", "parameters"} <= each.keys() for each in functions)
+    return [{"type": "function", "function": each} for each in functions] if are_schemas else []
 
 
 def _parsed(row: Row, column: str, kind: type) -> Any:

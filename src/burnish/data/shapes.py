@@ -18,10 +18,20 @@ class Shape:
     layouts: tuple[Layout, ...]
     summary: str = ""
     """Said when a row has none of them."""
+    is_asked: bool = False
+    """Whether each row's `prompt` is to be all that comes before its last reply."""
 
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for layout in self.layouts for name in layout))
+
+    @property
+    def has_replies(self) -> bool:
+        return self.is_pair or "completion" in self.columns or "messages" in self.columns
+
+    @property
+    def is_pair(self) -> bool:
+        return "rejected" in self.columns
 
     def recognise(self, columns: Collection[str]) -> Layout:
         """The first layout that the columns satisfy, or else the one that they come closest to."""
@@ -55,3 +65,9 @@ TARGETS = Shape(
     ),
     summary="This method reads 'messages', or 'prompt' and 'completion', or 'text'.",
 )
+
+
+def asked(method: str | None) -> Shape:
+    """How to read prompts for a model that this method has trained, so that it is asked as it was then."""
+    own = {"sft": TARGETS.layouts[:2], "dpo": PAIRS.layouts}.get(method or "")
+    return Shape((*own, *PROMPTS.layouts), PROMPTS.summary, is_asked=True) if own else PROMPTS

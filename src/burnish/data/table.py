@@ -38,6 +38,8 @@ class RowStore:
         self.where = where
         self.numbers = array("q")
         self.prompt_hashes = array("Q")
+        self.aliases, self.alias_rows = array("Q"), array("q")
+        """More hashes by which rows are known, and the row of each."""
         self._offsets = array("q", [0])
         self._file: IO[bytes] | None = None
         self._filed = 0  # The rows' bytes up to here are in the file, and the rest in `_recent`.
@@ -47,7 +49,9 @@ class RowStore:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def append(self, number: int, cells: dict[str, Any], prompt_hash: int) -> None:
+    def append(
+        self, number: int, cells: dict[str, Any], prompt_hash: int, aliases: Iterable[int] = ()
+    ) -> None:
         """Add a row. Raises ValueError or TypeError for what JSON cannot hold."""
         # Sorted and without None, so that equal rows are equal bytes however they were written.
         members, nested = [], False
@@ -67,6 +71,9 @@ class RowStore:
             raise too_deep(self.where(number))
         self._recent += record.encode()
         self._offsets.append(self._filed + len(self._recent))
+        for alias in aliases:
+            self.aliases.append(alias)
+            self.alias_rows.append(len(self.numbers))
         self.numbers.append(number)
         self.prompt_hashes.append(prompt_hash)
         if len(self._recent) > _MEMORY_BYTES:
@@ -144,6 +151,12 @@ class Table:
     def prompt_hashes(self) -> NDArray[np.uint64]:
         """One for each row, equal where the prompts are."""
         return np.asarray(self._store.prompt_hashes, np.uint64)[np.asarray(self._indices, np.intp)]
+
+    def hashes_of(self, positions: NDArray[np.intp]) -> NDArray[np.uint64]:
+        """Of every prompt that these rows answer, under any layout."""
+        store, indices = self._store, np.asarray(self._indices, np.intp)[positions]
+        aliases = np.asarray(store.aliases, np.uint64)[np.isin(store.alias_rows, indices)]
+        return np.concatenate([self.prompt_hashes[positions], aliases])
 
     def select(self, indices: Iterable[int]) -> "Table":
         """A view of the rows at these positions."""

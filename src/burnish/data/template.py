@@ -131,6 +131,8 @@ class Template:
             message = self._with_reasoning_spelled(message)
         if message.get("tool_calls"):
             message = _with_calls_spelled(message, self._wants_arguments_as_text)
+        else:  # Some templates take the mere key for a call.
+            message = {key: value for key, value in message.items() if key != "tool_calls"}
         return self._with_parts([message])[0]
 
     def _with_reasoning_spelled(self, message: Message) -> Message:

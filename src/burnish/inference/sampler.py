@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from burnish.config.target import Sampled
+from burnish.data import Renderer, Row
 from burnish.data.exposure import Exposure
-from burnish.groups import Batch
+from burnish.data.shapes import asked
+from burnish.errors import InputError
+from burnish.groups import Batch, Group
 from burnish.methods.online import OnlineMethod
 from burnish.model.device import keep_freed_memory
 from burnish.training.job import Job
@@ -17,6 +20,17 @@ from burnish.training.models import Models
 
 class Sampler(OnlineMethod[Sampled]):
     trains = False
+
+    def __init__(self, settings: Sampled, renderer: Renderer, context: int) -> None:
+        super().__init__(settings, renderer, context)
+        self.shape = asked(settings.trained_by)
+
+    def encode(self, row: Row) -> Group:
+        if not row.columns["prompt"]:
+            raise InputError(
+                f"{row.where} has no prompt to answer. Name its column with --column prompt=NAME."
+            )
+        return super().encode(row)
 
     def load_policy(self, models: Models) -> None:
         self.policy = models.for_sampling(self.settings.model)

@@ -1,6 +1,7 @@
 """Samples a model's answers to a file's prompts, and scores them."""
 
 import logging
+import math
 import time
 
 from burnish.config.target import Sampled
@@ -28,6 +29,7 @@ def answers_of(settings: Sampled, label: str, known: Exposure, only_set_aside: b
         names = sampler.rewards.names
         totals: Rows = [[] for _ in range(len(table))]
         by_name: dict[str, Rows] = {name: [[] for _ in totals] for name in names}
+        graded: Rows = [[] for _ in totals]
         size, said = max(COMPLETIONS_AT_ONCE // settings.eval_samples, 1), time.monotonic()
         for start in range(0, len(table), size):
             rows = [table[index] for index in range(start, min(start + size, len(table)))]
@@ -38,6 +40,8 @@ def answers_of(settings: Sampled, label: str, known: Exposure, only_set_aside: b
                 totals[group.serial] = rewards_of([group])
                 for name, values in by_name.items():
                     values[group.serial] = [value for e in scored if (value := e.rewards[name]) is not None]
+                first = (-math.inf if names[0] in e.failed else e.rewards[names[0]] for e in scored)
+                graded[group.serial] = [value for value in first if value is not None]
             if time.monotonic() - said > SECONDS_BETWEEN_LINES:
                 said = time.monotonic()
                 log.info("%d of %d rows", start + len(rows), len(table))
@@ -45,5 +49,5 @@ def answers_of(settings: Sampled, label: str, known: Exposure, only_set_aside: b
     if not any(totals) or figures["reward_failures"] == sum(map(len, totals)):
         raise BurnishError(f"No answer of {label} got a score: each reward failed or returned None.")
     return Answers(
-        label, totals, by_name, figures, sampler.rewards.weights, len(given) - len(unseen), not unseen
+        label, totals, by_name, figures, sampler.rewards.weights, graded, len(given) - len(unseen), not unseen
     )

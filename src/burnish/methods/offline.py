@@ -28,7 +28,7 @@ class OfflineMethod(GradedMethod[S]):
     """A method whose groups hold a row's answers, with only the assistant's tokens trainable."""
 
     Settings: ClassVar[type[OfflineSettings]] = OfflineSettings
-    shape: ClassVar[Shape] = TARGETS
+    shape: Shape = TARGETS
     whole_groups: ClassVar[bool] = True
     own_goals: ClassVar[dict[str, bool]] = {"loss": False}
 
@@ -45,6 +45,13 @@ class OfflineMethod(GradedMethod[S]):
         columns = row.columns
         chat, completion = columns.get("messages"), columns.get("completion")
         if chat and not (completion and chat[-1]["role"] != "assistant"):
+            if isinstance(completion, str) and not any(
+                completion.strip() in each["content"] for each in chat
+            ):
+                raise InputError(
+                    f"{row.where} has a 'completion' that is no part of its 'messages', which end in "
+                    "a reply of their own. Keep one of them, as with --column other=completion."
+                )
             sequences = mark_turns(self.renderer, chat, row)
         elif (prompt := chat or columns.get("prompt")) and completion is not None:
             require_text(columns, "completion")
@@ -102,7 +109,10 @@ class OfflineMethod(GradedMethod[S]):
     def question(self, group: Group) -> Group:
         """The group's row, as a prompt that awaits the row's last reply."""
         assert group.row
-        row = replace(group.row, columns=group.row.columns | {"prompt": question_of(group.row.columns)})
+        row = replace(
+            group.row,
+            columns=group.row.columns | {"prompt": question_of(group.row.columns, self.shape.is_pair)},
+        )
         if not row.columns["prompt"]:
             raise InputError(f"{row.where} has no prompt for --reward to grade an answer to. Drop --reward.")
         prompt = self.renderer.prompt_ids(row)

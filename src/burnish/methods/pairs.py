@@ -26,7 +26,7 @@ LIKELY_PROMPTS = {"question", "instruction", "input", "query"}
 class PairMethod(OfflineMethod[S]):
     """Its `loss` gives one value a pair, and passes each side's score to `compare`."""
 
-    shape: ClassVar[Shape] = PAIRS
+    shape: Shape = PAIRS
     shown: ClassVar[dict[str, str]] = {"loss": "loss", "accuracy": "accuracy"}
     own_goals: ClassVar[dict[str, bool]] = {"accuracy": True, "loss": False}
 

@@ -14,7 +14,7 @@ _NUMBER = re.compile(
     rf"""
     [a-z] \^ \{{? [23] (?!\d)                                 # The power of a unit, as in cm^2, is no number.
     | (?: (?<![\w)\]}}-]) (?P<minus>[-\u2212]) \\?[$€£¥]? )?  # After a word or a number, a dash is no sign.
-    (?: \\[dt]?frac \{{ (?P<above>\d+) \}} \{{ (?P<below>0*[1-9]\d*) \}}
+    (?: \\[dt]?frac \{{ (?P<inner_minus>-)? (?P<above>\d+) \}} \{{ (?P<below>0*[1-9]\d*) \}}
       | (?P<digits>{_DIGITS})
         (?: [eE] (?P<exponent>[-+]?\d{{1,3}}) (?!\w)
           | \s* (?:\\times|\\cdot|[x*\u00d7]) \s* 10 \^ [{{(]? (?P<power>[-+]?\d{{1,3}}) (?!\d)
@@ -25,8 +25,9 @@ _NUMBER = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _ANSWER_BLOCK = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.DOTALL)
-_GSM8K_RESULT = re.compile(r"####([^#\n].*)\Z")
-_BOXED = re.compile(r"\\boxed\{([^{}]*)\}[\s$.\\\])]*\Z")
+# On the last line, or a number. Anywhere else, #### starts a heading.
+_GSM8K_RESULT = re.compile(r"####([^#\n].*\Z|\s*[-$]*\d[\d,.]*$)", re.MULTILINE)
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 
 
 def final_answer(completion: str, starts_in_reasoning: bool = False) -> str:
@@ -38,8 +39,12 @@ def final_answer(completion: str, starts_in_reasoning: bool = False) -> str:
 def expected_answer(answer: Any) -> str:
     """A worked solution, as GSM8K and MATH have them, stands for its result."""
     text = final_answer(str(answer))
-    result = _GSM8K_RESULT.search(text) or _BOXED.search(text)
-    return result[1].strip() if result else text
+    return [text, *(_GSM8K_RESULT.findall(text) or _BOXED.findall(text))][-1].strip()
+
+
+def stated_result(text: str) -> str:
+    """What follows ####, if the text gives its result so."""
+    return [text, *_GSM8K_RESULT.findall(text)][-1].strip()
 
 
 def exact(completion: str, answer: Any, starts_in_reasoning: bool = False) -> float | None:
@@ -111,7 +116,7 @@ def _value(match: re.Match[str]) -> Fraction:
     size = Fraction(Decimal(re.sub("[{,}]", "", match["digits"] or match["above"])))
     size *= Fraction(10) ** int(match["exponent"] or match["power"] or 0)
     size /= Fraction(Decimal(match["divisor"] or match["below"] or 1))
-    return -size if match["minus"] else size
+    return -size if bool(match["minus"]) != bool(match["inner_minus"]) else size
 
 
 def _answer_value(answer: Any) -> Fraction:

@@ -10,7 +10,7 @@ from burnish.rewards.builtin import final_answer, is_blank
 
 # Chinese, Japanese and Thai put no spaces between words, so each of their characters counts as one.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
+_NUMBER = r"(?:(?<!\w)-)?(?<![\w.])\d+(?:\.\d+)?(?!\w)"
 _DECORATION = re.compile(r"[\s_.,;:!?'\"]|(?<=\w)-(?=\w)")
 
 Words = tuple[str, ...]
@@ -28,7 +28,7 @@ class Choice:
                     f"The label {label!r} has no letter or digit for 'choice'. Use --reward exact."
                 )
             known = self.labels.setdefault(words, label)
-            if _DECORATION.sub("", known).casefold() != _DECORATION.sub("", label).casefold():
+            if _symbols(known) != _symbols(label):
                 raise InputError(
                     f"The reward 'choice' ignores punctuation, so it cannot tell the label {known!r} from "
                     f"{label!r}. Use --reward exact."
@@ -58,5 +58,14 @@ def _label(answer: Any) -> str:
     return final_answer(str(answer))
 
 
+def _symbols(label: str) -> str:
+    """Such as the ++ of C++, which is more than punctuation around the label."""
+    return re.sub(r"\w", "", _DECORATION.sub("", label))
+
+
 def _words(text: str) -> Words:
-    return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
+    """A number is one word, sign and decimals included. Vowel signs and other marks belong to their word."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("_", " ")
+    marks = re.escape("".join(each for each in set(text) if unicodedata.category(each).startswith("M")))
+    found = re.finditer(rf"({_NUMBER})|[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w{marks}])+", text)
+    return tuple(re.sub(r"\.0+$", "", word[0]) if word[1] else word[0] for word in found)

@@ -7,13 +7,14 @@ from typing import Any
 
 from burnish.data.gym import task_of
 from burnish.extras import import_extra
-from burnish.rewards.builtin import expected_answer, final_answer, is_blank
+from burnish.rewards.builtin import expected_answer, final_answer, is_blank, stated_result
 
 SECONDS = 5
 DECIMALS = 6
 _DELIMITED = re.compile(r"(?<!\\)\$.*(?<!\\)\$|\\boxed|\\\[|\\\(", re.DOTALL)
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}\b")
 _SCIENTIFIC = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d{1,3}(?!\w)")
+_BOLD = re.compile(r"(?<![\w)])\*\*(.+?)\*\*(?![\w(])")
 _DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)")
 
 
@@ -24,7 +25,12 @@ def math(completion: str, answer: Any, starts_in_reasoning: bool = False) -> flo
     checker = import_extra("math_verify", "math", "The reward 'math'")
     # Its timeouts use signals, which only the main thread may set.
     seconds = SECONDS if threading.current_thread() is threading.main_thread() else None
-    final, given, decimals = expected_answer(answer), final_answer(completion, starts_in_reasoning), DECIMALS
+    final, given, decimals = (
+        expected_answer(answer),
+        stated_result(final_answer(completion, starts_in_reasoning)),
+        DECIMALS,
+    )
+    given = _BOLD.sub(r"\1", given)
     if _DECIMAL.fullmatch(plain := _written_out(final)):
         # LaTeX reads the e of 1e-05 as Euler's number, and small numbers would all round to 0.
         final, given, decimals = plain, _written_out(given), DECIMALS - min(Decimal(plain).adjusted() + 1, 0)
@@ -32,7 +38,7 @@ def math(completion: str, answer: Any, starts_in_reasoning: bool = False) -> flo
     expected = checker.parse(final if _DELIMITED.search(final) else f"${final}$", parsing_timeout=seconds)
     if all(isinstance(each, str) for each in expected):  # What it cannot read, it gives back as text.
         raise ValueError(f"math-verify cannot read the answer {answer!r}.")
-    is_bare = not (_DELIMITED.search(given) or _WORD.search(given) or "\n" in given or "#" in given)
+    is_bare = not (_DELIMITED.search(given) or _WORD.search(given) or "\n" in given)
     found = checker.parse(f"${given.rstrip('.')}$" if is_bare else given, parsing_timeout=seconds)
     return float(checker.verify(expected, found, float_rounding=decimals, timeout_seconds=seconds))
 

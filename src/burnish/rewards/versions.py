@@ -1,9 +1,11 @@
 """Tells whether a reward function is still the one that gave a run's earlier scores."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -11,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.references import is_installed
+
+_BURNISH = Path(__file__).parents[1]
 
 
 def version_of(function: Any) -> str:
@@ -26,19 +30,40 @@ def _parts(found: Any, seen: dict[int, Any]) -> Iterator[str]:
     if id(found) in seen:
         return
     seen[id(found)] = found
-    if inspect.ismodule(found):
-        if file := _own_file(found):
-            yield _without_comments(file)
-            reached = [each for each in vars(found).values() if inspect.ismodule(each) or callable(each)]
-            yield from (part for each in reached for part in _parts(each, seen))
-        return
-    module = sys.modules.get(_module_of(found))
-    has_file = bool(module and _own_file(module))
-    if has_file:
+    module = found if inspect.ismodule(found) else sys.modules.get(_module_of(found))
+    if file := module and _own_file(module):
         yield getattr(found, "__qualname__", "")
-        yield from _parts(module, seen)
-    for each in _held_by(found, with_code=not has_file):
+        yield from _sources(Path(file), set())
+    for each in _held_by(found, with_code=not file):
         yield from _parts(each, seen)
+
+
+def _sources(file: Path, seen: set[Path]) -> Iterator[str]:
+    """The file's code, and that of the user's files which it imports, at its top or anywhere else."""
+    if file in seen or not file.is_file() or is_installed(str(file)) or file.is_relative_to(_BURNISH):
+        return
+    seen.add(file)
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # Such as a compiled module.
+        return
+    yield ast.dump(tree)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for imported in _files_named(node, file):
+                yield from _sources(imported, seen)
+
+
+def _files_named(node: ast.Import | ast.ImportFrom, file: Path) -> Iterator[Path]:
+    names, roots = [each.name for each in node.names], [file.parent, *map(Path, sys.path)]
+    if isinstance(node, ast.ImportFrom):
+        names = [f"{node.module or ''}.{name}" for name in names]
+        roots = list(file.parents)[node.level - 1 : node.level] if node.level else roots
+    for name in names:
+        parts = list(filter(None, name.split(".")))
+        for root, depth in itertools.product(roots, range(1, len(parts) + 1)):
+            stem = root.absolute().joinpath(*parts[:depth])
+            yield from (Path(f"{stem}.py"), stem / "__init__.py")
 
 
 def _held_by(found: Any, with_code: bool) -> list[Any]:
@@ -52,9 +77,12 @@ def _held_by(found: Any, with_code: bool) -> list[Any]:
     if isinstance(found, types.CodeType):
         return [found.co_code.hex(), found.co_names, found.co_consts]
     if isinstance(found, types.FunctionType) and not _is_library(found):
-        names = inspect.getclosurevars(found)
-        code = [found.__code__, *names.globals.values()] if with_code else []
-        return [*code, found.__defaults__, *names.nonlocals.values()]
+        held = []
+        for cell in found.__closure__ or ():
+            with contextlib.suppress(ValueError):  # A variable that was never set.
+                held.append(cell.cell_contents)
+        code = [found.__code__, *map(found.__globals__.get, _names_in(found.__code__))] if with_code else []
+        return [*code, found.__defaults__, *held]
     if callable(found) and not (inspect.isclass(found) or _is_library(found)):
         return [type(found).__call__]
     return []
@@ -77,8 +105,6 @@ def _own_file(module: types.ModuleType) -> str | None:
     return None if is_installed(file) else file
 
 
-def _without_comments(file: str) -> str:
-    try:
-        return ast.dump(ast.parse(Path(file).read_bytes()))
-    except (OSError, SyntaxError, ValueError):  # Such as a compiled module.
-        return ""
+def _names_in(code: types.CodeType) -> list[str]:
+    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names_in(each))
+    return [*code.co_names, *inner]

@@ -21,6 +21,8 @@ class Answers:
     by_name: dict[str, Rows]
     metrics: dict[str, float]
     weights: dict[str, float]
+    graded: Rows
+    """The first reward's values, with minus infinity where it failed: no failure passes at any mark."""
     trained_rows: int = 0
     """Rows of the data whose prompt the model was trained on. They are left out, unless no other is left."""
     is_trained_on: bool = False
@@ -84,9 +86,7 @@ def _row_scores(answers: Answers, samples: int, pass_mark: float) -> dict[str, l
     scores: dict[str, list[RowScore]] = {
         name: [(sum(row), len(row)) for row in rows] for name, rows in _rewards(answers).items()
     }
-    counts = [
-        (len(row), sum(each >= pass_mark for each in row)) for row in next(iter(answers.by_name.values()))
-    ]
+    counts = [(len(row), sum(each >= pass_mark for each in row)) for row in answers.graded]
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         scores[f"pass@{k}"] = [(pass_at(k, n, passed), 1) if n >= k else (0, 0) for n, passed in counts]
     return scores

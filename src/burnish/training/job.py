@@ -81,8 +81,8 @@ def planned_steps(job: Job, steps_done: int, progress: Progress) -> int:
     return steps_done + max(math.ceil((job.steps - drawn) * steps_done / drawn), 0)
 
 
-def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure) -> Job:
-    """`known` is what the starting weights have been trained on."""
+def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure, is_as_given: bool) -> Job:
+    """`known` is what the starting weights were trained on. A resumed run's settings are not as given."""
     require_trackers(settings.track)
     trusted = settings.trust_remote_code
     config = method_class.load_config(settings.model, trusted)
@@ -95,7 +95,7 @@ def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure
     )
     method = method_class(settings, renderer, context_of(config))
     best, higher_is_better = _best_metric(settings.best, set_names(settings), method.goals)
-    splits = open_splits(settings, method, known)
+    splits = open_splits(settings, method, known, is_as_given)
     method.read(splits.sources.values())
     method.settings = settings.settled(
         best=best, eval=splits.eval, **_settle(settings, method, len(splits.train))

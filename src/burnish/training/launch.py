@@ -13,7 +13,7 @@ import torch
 from burnish import launcher
 from burnish.config.recipe import read_toml
 from burnish.config.settings import Settings
-from burnish.data.exposure import Exposure, exposure_of, inherited_by
+from burnish.data.exposure import Exposure, inherited_by, recorded_exposure
 from burnish.display.live import Display
 from burnish.display.preview import Preview
 from burnish.display.summary import Summary
@@ -82,7 +82,9 @@ def _go_on(
 ) -> Summary:
     run = Run(settings.out)
     with processes.entered_by_first(locked(run)):
-        job = prepared(settings, method, processes.first(lambda: exposure_of(run)))
+        job = prepared(
+            settings, method, processes.first(lambda: recorded_exposure(run)), is_as_given=is_restart
+        )
         if is_restart:
             processes.first(lambda: require_same_job(job, run))
         start, damaged = processes.first(lambda: last_whole(run))
@@ -118,12 +120,12 @@ def _train(job: Job, models: Models, display: Display, start: Checkpoint | None 
     return reported(Run(job.settings.out), Trainer(job, models, display, start).train)
 
 
-def prepared(settings: Settings, method: MethodClass, known: Exposure) -> Job:
+def prepared(settings: Settings, method: MethodClass, known: Exposure, is_as_given: bool = True) -> Job:
     """Every process reads the data itself, and they must all have read the same."""
     jobs: list[Job] = []
 
     def read() -> tuple[dict[str, str], int, float]:
-        jobs.append(prepare(settings, method, known))
+        jobs.append(prepare(settings, method, known, is_as_given))
         return jobs[0].fingerprints, jobs[0].footprint.token_budget, jobs[0].footprint.cache_gb
 
     fingerprints, token_budgets, caches = zip(*processes.gather(read), strict=True)

@@ -41,7 +41,7 @@ class Method(ABC, Generic[S]):
     The loop does the rest: it packs, divides the loss by `count`, steps, evaluates, logs and saves.
     """
 
-    shape: ClassVar[Shape] = PROMPTS
+    shape: Shape = PROMPTS
     default_lr: ClassVar[float] = 1e-6
     """For full weights. LoRA gets ten times as much."""
     lr_falls_by: ClassVar[float] = 0.0

@@ -52,7 +52,7 @@ def set_names(settings: Settings) -> list[str]:
     return [*settings.eval, name]
 
 
-def open_splits(settings: Settings, method: Method[Any], known: Exposure) -> Splits:
+def open_splits(settings: Settings, method: Method[Any], known: Exposure, may_pick_split: bool) -> Splits:
     """`known` is what the weights that the run starts from have been trained on."""
     _require_columns_used(settings, method)
 
@@ -74,7 +74,7 @@ def open_splits(settings: Settings, method: Method[Any], known: Exposure) -> Spl
     whole = {name: read(source, split_name(name)) for name, source in given.items()}
     for name, table in whole.items():
         other = next((split for split in HELD_OUT_SPLITS if split in table.unnamed_splits), None)
-        if other and not seen.unseen(table):
+        if may_pick_split and other and not seen.unseen(table):
             log.info("%s: its split 'train' is trained on, so %r is evaluated.", table.name, other)
             given[name] = f"{given[name]}:{other}"
             whole[name] = read(given[name], None)
