@@ -228,7 +228,8 @@ def test_a_trained_prompt_is_known_in_another_layout(trained, flags):
 def test_eval_asks_what_the_run_asked(make, tiny_model, tmp_path, capsys):
     log = tmp_path / "asked.txt"
     (tmp_path / "spy.py").write_text(
-        f"def spy(prompt, completion, answer):\n    print(repr(prompt), answer, file=open({str(log)!r}, 'a'))\n"
+        f"def spy(prompt, completion, answer):\n"
+        f"    print(repr(prompt), answer, file=open({str(log)!r}, 'a'))\n"
         "    return 0\n"
     )
     data = write_rows(tmp_path / "a.jsonl", map(make, range(4)))

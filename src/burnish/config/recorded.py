@@ -57,7 +57,7 @@ def recorded_settings(
         raise InputError(
             f"The method {name} has no import path. Use burnish.resume(run, method={name[1:-1]})."
         )
-    used = dict(recipe.values, method=None if method else name)
+    used: dict[str, Any] = dict(recipe.values, method=None if method else name)
     if "reward" in changes:
         used["reward"] = []
     require_allowed(run, used, trust_code)

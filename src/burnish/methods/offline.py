@@ -95,16 +95,16 @@ class OfflineMethod(GradedMethod[S]):
                 group.completions[0]["group_loss"] = loss
 
         self.annotate(self.collect(groups), measure, "forward_backward")
-        scores = [
+        scores: list[RowScore] = [
             (float(group.completions[0].columns["group_loss"]), self.count([group])) for group in groups
         ]
         self.metrics.ratio("loss", sum(total for total, _ in scores), sum(count for _, count in scores))
         if not self.rewards:
-            return {"loss": list(scores)}
+            return {"loss": scores}
         self._answers = [self.question(group) for group in groups]
         self.sample(self._answers, 1, 0.0, EVALUATION_NOISE)
         self.score(self._answers)
-        return {"loss": list(scores)} | self.reward_scores(self._answers)
+        return {"loss": scores} | self.reward_scores(self._answers)
 
     def question(self, group: Group) -> Group:
         """The group's row, as a prompt that awaits the row's last reply."""
