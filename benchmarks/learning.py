@@ -1,4 +1,4 @@
-"""Trains the demo's recipe with burnish and with TRL, and plots held-out reward against steps and time.
+"""Trains recipes/sums.toml with burnish and with TRL, and plots held-out reward against steps and time.
 
 Both sides get the same settings, the same rows in each step and, unless told otherwise, the same random
 numbers to sample with. Run it from the project's root.

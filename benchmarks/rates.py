@@ -19,7 +19,6 @@ METHODS = {
     "sft": (burnish.SFT, "eval_loss", {"steps": 30, "batch_size": 16}),
     "grpo": (burnish.GRPO, "eval_reward", {"steps": 20, "reward": "exact", "max_new_tokens": 16}),
     "dpo": (burnish.DPO, "eval_reward", {"steps": 20, "reward": "exact", "max_new_tokens": 16}),
-    "reward-model": (burnish.RewardModel, "eval_loss", {"steps": 20}),
 }
 
 
