@@ -12,7 +12,7 @@ demo: $(VENV)/.core
 	$(BIN)/burnish run recipes/demo.toml --out $$out $(FLAGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 $(FLAGS)
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(FLAGS)
 
 # The oldest transformers that pyproject.toml allows, in front of the pinned one.
 # The pinned hub client registers a pytest plugin that the older one lacks.
