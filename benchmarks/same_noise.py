@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from burnish.methods.online import TRAINING_NOISE
+from burnish.methods.base.online import TRAINING_NOISE
 from burnish.rollout.sampler import BLOCK
 
 

@@ -12,7 +12,7 @@ from workloads import COMMON
 
 import burnish
 from burnish import launcher
-from burnish.training.distributed.slices import local
+from burnish.distributed.slices import local
 from burnish.training.optimizer import Optimizer
 
 

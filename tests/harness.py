@@ -15,7 +15,7 @@ from tiny import END, PAD, START, tiny_config, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 import burnish
-from burnish.methods.online import OnlineMethod
+from burnish.methods.base.online import OnlineMethod
 from burnish.training.loop import Trainer
 from burnish.training.optimizer import Optimizer
 

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from burnish.api import resume, train
-    from burnish.callback import DoctorCallback
     from burnish.config.distill import Distill
     from burnish.config.grpo import GRPO
     from burnish.config.offline import DPO, SFT, RewardModel
     from burnish.config.rlhf import PPO, RLOO
     from burnish.doctor.diagnosis import diagnose
+    from burnish.doctor_callback import DoctorCallback
     from burnish.errors import BurnishError, InputError
-    from burnish.methods.offline import OfflineMethod
-    from burnish.methods.online import OnlineMethod
-    from burnish.methods.pairs import PairMethod
+    from burnish.methods.base.offline import OfflineMethod
+    from burnish.methods.base.online import OnlineMethod
+    from burnish.methods.base.pairs import PairMethod
     from burnish.runlog.run import Run
 
 __all__ = [
@@ -39,16 +39,16 @@ __all__ = [
 
 _HOMES = {
     "api": ("resume", "train"),
-    "callback": ("DoctorCallback",),
+    "doctor_callback": ("DoctorCallback",),
     "config.distill": ("Distill",),
     "config.grpo": ("GRPO",),
     "config.offline": ("DPO", "SFT", "RewardModel"),
     "config.rlhf": ("PPO", "RLOO"),
     "doctor.diagnosis": ("diagnose",),
     "errors": ("BurnishError", "InputError"),
-    "methods.offline": ("OfflineMethod",),
-    "methods.online": ("OnlineMethod",),
-    "methods.pairs": ("PairMethod",),
+    "methods.base.offline": ("OfflineMethod",),
+    "methods.base.online": ("OnlineMethod",),
+    "methods.base.pairs": ("PairMethod",),
     "runlog.run": ("Run",),
 }
 

@@ -17,7 +17,7 @@ from resuming import jobs
 import burnish
 from burnish.cli import main
 from burnish.runlog.scorecard import pass_at, wilson
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 REWARD = "regex:^[a-zA-Z]{2}"
 

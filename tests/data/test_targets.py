@@ -9,7 +9,7 @@ from tiny import CHATML, END, START, tiny_tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from burnish.data import Renderer, Row
-from burnish.data.targets import exchange_ids, mark_reply, mark_text, mark_turns, shared_length
+from burnish.data.chat.targets import exchange_ids, mark_reply, mark_text, mark_turns, shared_length
 
 # As SmolLM2's: no generation marks, and a system message of its own where a chat has none.
 DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}<|start|>system\nBe kind.<|end|>\n{% endif %}" + CHATML

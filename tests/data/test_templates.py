@@ -11,8 +11,8 @@ import pytest
 from tiny import tiny_tokenizer
 
 from burnish.data import Renderer, Row
-from burnish.data.reasoning import after_reasoning
-from burnish.data.targets import mark_reply, mark_turns
+from burnish.data.chat.reasoning import after_reasoning
+from burnish.data.chat.targets import mark_reply, mark_turns
 from burnish.errors import InputError
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")

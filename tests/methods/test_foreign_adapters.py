@@ -21,7 +21,7 @@ from burnish.groups import Batch, Completion, Group
 from burnish.inference.sampler import opened
 from burnish.model import adapters, hub
 from burnish.rewards.models import RewardModel
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 TIED, BIASED = {"tie_word_embeddings": True}, {"attention_bias": True}
 ENDS, MORE = ["embed_tokens", "lm_head"], VOCABULARY_SIZE + 2

@@ -22,7 +22,7 @@ from tiny import END
 import burnish
 from burnish.model.backbone import Backbone
 from burnish.model.language_model import LanguageModel
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 BOTH = pytest.mark.parametrize("kind", [burnish.DPO, burnish.RewardModel])
 

@@ -13,7 +13,7 @@ from burnish.doctor.findings import Finding
 from burnish.groups import Batch, Completion, Group
 from burnish.model.language_model import LanguageModel
 from burnish.runlog.metrics import Metrics
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 RECORDED = Path(__file__).with_name("surface.txt")
 # What docs/own-method.md promises of the base classes.

@@ -12,9 +12,9 @@ from cluster import shared_jobs
 from jobs import letters
 
 import burnish
+from burnish.distributed import slices
 from burnish.methods.grpo import GRPOMethod
 from burnish.training import reporting
-from burnish.training.distributed import slices
 
 IS_LAST = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 

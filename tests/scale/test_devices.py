@@ -12,7 +12,7 @@ import burnish
 from burnish.groups import Batch
 from burnish.model.device import pick_device
 from burnish.rewards import Rewards, Sample
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 needs_one = pytest.mark.skipif(pick_device("auto").type == "cpu", reason="there is no accelerator")
 # Whatever runs on an accelerator also runs on the CPU, so that the test itself is known to work.

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 import burnish
 from burnish.methods.grpo import GRPOMethod
 from burnish.rollout import Engine
+from burnish.runtime.memory import GB, Footprint, Size
 from burnish.training.fitting import shortfall
-from burnish.training.memory import GB, Footprint, Size
 from burnish.training.optimizer import Optimizer
 
 

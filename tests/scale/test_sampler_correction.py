@@ -18,8 +18,8 @@ from harness import (
 
 import burnish
 from burnish.groups import Batch, Completion, Group, completions_of
+from burnish.methods.base.online import OnlineMethod
 from burnish.methods.grpo import GRPOMethod
-from burnish.methods.online import OnlineMethod
 from burnish.methods.rloo import RLOOMethod
 
 TOKENS, LENGTH, END = 3, 3, 0

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from burnish.groups import Completion, Group
 from burnish.runlog.metrics import Metrics
-from burnish.training.sharing import shares_of, tokens_in
+from burnish.runtime.sharing import shares_of, tokens_in
 
 
 @given(st.lists(st.integers(1, 500), max_size=30), st.integers(1, 5))

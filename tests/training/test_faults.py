@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 import burnish
 from burnish.cli import main
 from burnish.methods.grpo import GRPOMethod
-from burnish.training import record
-from burnish.training.models import Models
+from burnish.runtime.models import Models
+from burnish.training.saving import logbook as record
 
 
 def poisoned(steps, only_gradient=False):
@@ -183,7 +183,7 @@ def test_held_out_prompts_that_are_trained_on_are_reported(tiny_model, tmp_path,
 
 
 def test_a_row_that_the_template_rejects_midway_is_skipped(tiny_model, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("burnish.training.encoder.ROWS_CHECKED", 1)
+    monkeypatch.setattr("burnish.runtime.inputs.ROWS_CHECKED", 1)
     template = tmp_path / "picky.jinja"
     template.write_text(
         "{{ raise_exception('Too rude') if messages[0].content == 'Bah' else messages[0].content }}"

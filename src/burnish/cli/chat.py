@@ -51,7 +51,7 @@ def chat(
     settings = target.to_sample(given | {"eval_temperature": temperature, "data": [{"prompt": "Hello"}]})
 
     from burnish.display.live import Display
-    from burnish.inference.chatting import converse
+    from burnish.inference.chat import converse
     from burnish.inference.weights import as_trained
 
     speakers = {"base": target.for_base(settings)} if vs_base else {}

@@ -99,10 +99,10 @@ def evaluate(
     from burnish.data.exposure import exposure_of, inherited_by
     from burnish.display.live import Display
     from burnish.display.scorecard import render_scorecard
+    from burnish.distributed import processes
     from burnish.inference.scoring import answers_of
     from burnish.inference.weights import as_trained
     from burnish.runlog.scorecard import scorecard
-    from burnish.training.distributed import processes
 
     with Display(), processes.joined(), as_trained(target, vs_base):
         known = exposure_of(target.run) if target.run else inherited_by(target.model)

@@ -16,9 +16,9 @@ from safetensors.numpy import save
 from burnish.config.recorded import recorded_recipe
 from burnish.data.holdout import split_holdout
 from burnish.data.identity import hash_of
+from burnish.data.layouts import PAIRS, TARGETS, Shape
 from burnish.data.loading import open_table
 from burnish.data.order import shuffled
-from burnish.data.shapes import PAIRS, TARGETS, Shape
 from burnish.data.table import Table
 from burnish.errors import InputError
 from burnish.runlog.files import appearing

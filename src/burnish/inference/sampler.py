@@ -8,14 +8,14 @@ from torch import Tensor
 from burnish.config.target import Sampled
 from burnish.data import Renderer, Row
 from burnish.data.exposure import Exposure
-from burnish.data.shapes import asked
+from burnish.data.layouts import asked
 from burnish.errors import InputError
 from burnish.groups import Batch, Group
-from burnish.methods.online import OnlineMethod
+from burnish.methods.base.online import OnlineMethod
 from burnish.model.device import keep_freed_memory
+from burnish.runtime.models import Models
 from burnish.training.job import Job
 from burnish.training.launch import prepared
-from burnish.training.models import Models
 
 
 class Sampler(OnlineMethod[Sampled]):

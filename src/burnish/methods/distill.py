@@ -9,11 +9,11 @@ from burnish.config.distill import Distill
 from burnish.data import Renderer
 from burnish.groups import Batch, Completion, Group
 from burnish.methods.advantages import centred, rewards_of
+from burnish.methods.base.online import OnlineMethod
 from burnish.methods.objectives import divergence
-from burnish.methods.online import OnlineMethod
 from burnish.model.head import log_distribution
 from burnish.runlog.estimate import RowScore
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 
 class DistillMethod(OnlineMethod[Distill]):

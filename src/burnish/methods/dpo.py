@@ -9,10 +9,10 @@ from torch.nn.functional import logsigmoid, pad
 
 from burnish.config.offline import DPO
 from burnish.groups import Batch, Group
-from burnish.methods.pairs import SIDES, PairMethod
+from burnish.methods.base.pairs import SIDES, PairMethod
 from burnish.model.kernel import token_logps
 from burnish.model.language_model import LanguageModel
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 REFERENCE_FREE = ("simpo", "orpo")
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from burnish.config.grpo import GRPO
 from burnish.groups import Batch, Group, completions_of
 from burnish.methods.advantages import all_equal, assign_group_advantages, rewards_of
+from burnish.methods.base.online import OnlineMethod
 from burnish.methods.objectives import clipped_surrogate, clipped_weight, kl_estimate
-from burnish.methods.online import OnlineMethod
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 
 class GRPOMethod(OnlineMethod[GRPO]):

@@ -7,9 +7,9 @@ from burnish.config.rlhf import PPO
 from burnish.data import Renderer
 from burnish.groups import Batch, Group, completions_of
 from burnish.methods.advantages import generalised_advantages, whiten
-from burnish.methods.rlhf import RLHFMethod
+from burnish.methods.base.rlhf import RLHFMethod
 from burnish.model import hub
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 VALUE_HEAD_LR = 1e-4
 

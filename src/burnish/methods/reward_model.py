@@ -8,13 +8,13 @@ from torch.nn.functional import logsigmoid
 
 from burnish.config.offline import RewardModel
 from burnish.data import Renderer, Row
+from burnish.data.chat.targets import Marked, exchange_ids, shared_length
 from burnish.data.messages import Prompt
-from burnish.data.targets import Marked, exchange_ids, shared_length
 from burnish.errors import InputError
 from burnish.groups import Batch, Group
-from burnish.methods.pairs import PairMethod, is_plain_text
+from burnish.methods.base.pairs import PairMethod, is_plain_text
 from burnish.model import hub
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 
 class RewardModelMethod(PairMethod[RewardModel]):

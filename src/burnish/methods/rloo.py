@@ -6,7 +6,7 @@ from torch import Tensor
 from burnish.config.rlhf import RLOO
 from burnish.groups import Batch, Group, completions_of
 from burnish.methods.advantages import leave_one_out
-from burnish.methods.rlhf import RLHFMethod
+from burnish.methods.base.rlhf import RLHFMethod
 
 
 class RLOOMethod(RLHFMethod[RLOO]):

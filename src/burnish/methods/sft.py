@@ -7,7 +7,7 @@ from torch import Tensor
 
 from burnish.config.offline import SFT
 from burnish.groups import Batch
-from burnish.methods.offline import OfflineMethod
+from burnish.methods.base.offline import OfflineMethod
 from burnish.model.kernel import token_logps
 
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from burnish.data.targets import shared_length
+from burnish.data.chat.targets import shared_length
 from burnish.groups import Group
 from burnish.model.tree import Path, Tree
 

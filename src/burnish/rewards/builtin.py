@@ -7,7 +7,7 @@ from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 from typing import Any
 
-from burnish.data.reasoning import after_reasoning, in_think_marks
+from burnish.data.chat.reasoning import after_reasoning, in_think_marks
 
 _DIGITS = r"(?: \d{1,3} (?:(?:,|\{,\})\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.]) \.\d+"
 _NUMBER = re.compile(

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from burnish.display.text import one_line
-from burnish.rewards.noise import seeded
+from burnish.seeding import seeded
 
 LOGGERS = ("log_metric", "log_extra")
 HANGS_IN_A_ROW = 3

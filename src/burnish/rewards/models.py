@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from burnish.data.reasoning import after_reasoning
+from burnish.data.chat.reasoning import after_reasoning
 from burnish.errors import InputError
 from burnish.model import hub
-from burnish.rewards.network import Network
+from burnish.model.classifier import Network
 
 logger = logging.getLogger("burnish")
 

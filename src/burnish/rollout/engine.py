@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from burnish.data.targets import shared_length
+from burnish.data.chat.targets import shared_length
 from burnish.groups import Completion
 from burnish.model.language_model import LanguageModel
 from burnish.model.tree import Path, Tree

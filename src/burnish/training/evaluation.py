@@ -11,9 +11,9 @@ from burnish.display.text import figure
 from burnish.runlog.estimate import estimate
 from burnish.runlog.metrics import eval_key
 from burnish.runlog.run import Run, checkpoint_path
+from burnish.runtime.sharing import metrics_apart
 from burnish.training.job import Job
 from burnish.training.progress import Result
-from burnish.training.sharing import metrics_apart
 from burnish.training.splits import split_name
 
 log = logging.getLogger("burnish")

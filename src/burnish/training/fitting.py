@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from burnish.training.memory import FEWEST_TOKENS, GB, LEAST_CACHE_GB, Footprint
+from burnish.runtime.memory import FEWEST_TOKENS, GB, LEAST_CACHE_GB, Footprint
 
 SUGGESTED_RANK = 16
 MOST_SHARDS = 1024

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from burnish import launcher
+from burnish.distributed import processes
 from burnish.errors import Interrupted
-from burnish.training.distributed import processes
 
 # Launchers pass on the signal that the terminal has also sent, and that is no second Ctrl-C.
 ECHO_SECONDS = 0.15

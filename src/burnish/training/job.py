@@ -18,8 +18,8 @@ from burnish.errors import InputError
 from burnish.model.device import claim, pick_device, pick_dtype, total_memory
 from burnish.model.hub import context_of, load_adapter_config, load_tokenizer
 from burnish.runlog.metrics import eval_key
-from burnish.training.encoder import Encoder
-from burnish.training.memory import Footprint, Size
+from burnish.runtime.inputs import Encoder
+from burnish.runtime.memory import Footprint, Size
 from burnish.training.method import Method
 from burnish.training.progress import Progress
 from burnish.training.rates import default_rate

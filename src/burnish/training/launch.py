@@ -17,21 +17,21 @@ from burnish.data.exposure import Exposure, inherited_by, recorded_exposure
 from burnish.display.live import Display
 from burnish.display.preview import Preview
 from burnish.display.summary import Summary
+from burnish.distributed import processes
 from burnish.errors import BurnishError, InputError
 from burnish.model.device import keep_freed_memory, total_memory
-from burnish.rewards.noise import seeded
 from burnish.runlog.lock import locked
 from burnish.runlog.run import MODELS, Run, config_path, require_unused
-from burnish.training.changes import checked_digests, digests_of, require_same_job, review_changes
-from burnish.training.checkpoints import Checkpoint, last_whole, set_aside
-from burnish.training.distributed import processes
+from burnish.runtime.models import Models
+from burnish.seeding import seeded
 from burnish.training.dry_run import dry_run
 from burnish.training.fitting import describe, shortfall
 from burnish.training.job import Job, planned_steps, prepare
 from burnish.training.loop import Trainer
 from burnish.training.method import Method
-from burnish.training.models import Models
 from burnish.training.reporting import reported
+from burnish.training.saving.checkpoint import Checkpoint, last_whole, set_aside
+from burnish.training.saving.resuming import checked_digests, digests_of, require_same_job, review_changes
 
 log = logging.getLogger("burnish")
 

@@ -13,28 +13,28 @@ from burnish import launcher
 from burnish.data import Order, prompt_text
 from burnish.display.live import Display
 from burnish.display.summary import Summary
+from burnish.distributed import processes
 from burnish.doctor.live import Watch
 from burnish.doctor.terminal import as_sentences
 from burnish.errors import BurnishError, Diverged
 from burnish.groups import Group
-from burnish.rewards.noise import seeded
 from burnish.runlog.log import MEASURE_CHANGED
 from burnish.runlog.metrics import Metrics
 from burnish.runlog.run import Run, checkpoint_path
-from burnish.training.changes import measure_of
-from burnish.training.checkpoints import Checkpoint
-from burnish.training.distributed import processes
+from burnish.runtime.models import Models
+from burnish.runtime.sharing import Sharing
+from burnish.seeding import seeded
 from burnish.training.evaluation import evaluate, note_if_best
-from burnish.training.gradient import accumulate, accumulate_sharded
 from burnish.training.interruptions import Abandoned, Interruptions
 from burnish.training.job import Job, planned_steps
-from burnish.training.models import Models
 from burnish.training.optimizer import Optimizer, lr_factor
 from burnish.training.progress import Progress
-from burnish.training.record import Record, kept_models
-from burnish.training.saver import Saver
-from burnish.training.sharing import Sharing
+from burnish.training.saving.checkpoint import Checkpoint
+from burnish.training.saving.logbook import Record, kept_models
+from burnish.training.saving.resuming import measure_of
+from burnish.training.saving.saver import Saver
 from burnish.training.splits import split_name
+from burnish.training.update import accumulate, accumulate_sharded
 from burnish.training.verdict import summarise
 
 log = logging.getLogger("burnish")

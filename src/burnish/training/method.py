@@ -19,9 +19,9 @@ from burnish.rollout import Engine
 from burnish.runlog.estimate import RowScore
 from burnish.runlog.metrics import Metrics
 from burnish.runlog.state import TrainerState
-from burnish.training.models import Models
-from burnish.training.sharing import Sharing
-from burnish.training.timer import Timer
+from burnish.runtime.models import Models
+from burnish.runtime.sharing import Sharing
+from burnish.runtime.timer import Timer
 
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")

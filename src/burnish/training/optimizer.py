@@ -9,8 +9,8 @@ from torch import Tensor, distributed, nn
 
 from burnish import launcher
 from burnish.config.settings import Settings
-from burnish.training.distributed import processes
-from burnish.training.distributed.slices import as_part_of, is_sharded, local, own_slice
+from burnish.distributed import processes
+from burnish.distributed.slices import as_part_of, is_sharded, local, own_slice
 
 
 def lr_factor(schedule: str, steps_done: int, warmup_steps: int, steps: int) -> float:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from burnish.display.summary import Summary
+from burnish.distributed import processes
 from burnish.errors import BurnishError
 from burnish.runlog.run import Run, metrics_path
-from burnish.training.distributed import processes
 
 log = logging.getLogger("burnish")
 

@@ -18,6 +18,7 @@ from burnish.config.references import reference_to
 from burnish.config.trust import remember
 from burnish.data import absolute_source
 from burnish.data.exposure import Exposure
+from burnish.distributed import processes
 from burnish.model.hub import absolute
 from burnish.runlog.files import appearing, explained_writing, keep_users_files, sync, write_atomically
 from burnish.runlog.run import (
@@ -30,9 +31,8 @@ from burnish.runlog.run import (
     samples_path,
 )
 from burnish.runlog.state import TrainerState
-from burnish.training import borrowed
-from burnish.training.distributed import processes
 from burnish.training.job import Job
+from burnish.training.saving import borrowed
 from burnish.training.trackers import Trackers
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from burnish.data.chat.reasoning import CLOSING, OPENING, is_unfinished, split_reasoning
 from burnish.data.messages import REASONING_KEYS, Message, reasoning_of
-from burnish.data.reasoning import CLOSING, OPENING, is_unfinished, split_reasoning
 from burnish.errors import InputError
 
 if TYPE_CHECKING:

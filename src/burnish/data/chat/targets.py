@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from burnish.data.chat.rendering import Renderer
+from burnish.data.chat.template import with_inline_reasoning
+from burnish.data.chat.turns import opening_for, prompt_for, rest_of_turn, written_turn
 from burnish.data.messages import Message, Prompt, is_trained
-from burnish.data.rendering import Renderer
 from burnish.data.table import Row
-from burnish.data.template import with_inline_reasoning
-from burnish.data.turns import opening_for, prompt_for, rest_of_turn, written_turn
 from burnish.errors import InputError
 
 # No token runs on from this character, and text after it gets no leading space from the tokenizer.

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, TypeVar
 from burnish.config.offline import GradedSettings, OfflineSettings
 from burnish.data import TARGETS, Renderer, Row, Shape
 from burnish.data.answers import question_of
+from burnish.data.chat.targets import Marked, mark_reply, mark_text, mark_turns, shared_length
 from burnish.data.messages import CellError, Prompt, is_trained, reply
-from burnish.data.targets import Marked, mark_reply, mark_text, mark_turns, shared_length
 from burnish.errors import InputError
 from burnish.groups import Batch, Completion, Group
-from burnish.methods.graded import EVALUATION_NOISE, GradedMethod
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
+from burnish.runtime.sampling import EVALUATION_NOISE, GradedMethod
 from burnish.training.method import UnusableRow, sample_row
 
 S = TypeVar("S", bound=OfflineSettings)

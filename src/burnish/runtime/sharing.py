@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import torch
 
 from burnish import launcher
+from burnish.distributed import processes
 from burnish.errors import BurnishError
 from burnish.groups import Group, completions_of
 from burnish.runlog.metrics import Metrics
-from burnish.training.distributed import processes
 
 if TYPE_CHECKING:
     from burnish.training.method import Method

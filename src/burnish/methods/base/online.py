@@ -12,12 +12,12 @@ from burnish.config.settings import OnlineSettings
 from burnish.data import Renderer, Row
 from burnish.errors import BurnishError
 from burnish.groups import Batch, Group
-from burnish.methods.graded import EVALUATION_NOISE, MINIBATCH_NOISE, TRAINING_NOISE, GradedMethod
 from burnish.methods.minibatches import minibatches_of
 from burnish.model.language_model import LanguageModel
 from burnish.rewards import Scores
 from burnish.rollout import Sampling
 from burnish.runlog.estimate import RowScore
+from burnish.runtime.sampling import EVALUATION_NOISE, MINIBATCH_NOISE, TRAINING_NOISE, GradedMethod
 from burnish.training.method import UnusableRow, sample_row
 
 S = TypeVar("S", bound=OnlineSettings)

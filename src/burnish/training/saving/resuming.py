@@ -14,10 +14,10 @@ from burnish.errors import InputError
 from burnish.model.digests import digest_of, require_same_weights
 from burnish.model.hub import load_adapter_config
 from burnish.runlog.run import MODELS, Run, config_path, run_holding
-from burnish.training.checkpoints import Checkpoint
 from burnish.training.job import Job, planned_steps
 from burnish.training.optimizer import lr_factor
-from burnish.training.record import config_text
+from burnish.training.saving.checkpoint import Checkpoint
+from burnish.training.saving.logbook import config_text
 from burnish.training.splits import split_name
 
 log = logging.getLogger("burnish")

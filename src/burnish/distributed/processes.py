@@ -15,9 +15,9 @@ import torch
 from torch import distributed
 
 from burnish import launcher
+from burnish.distributed import connection
+from burnish.distributed.heartbeat import SILENCE, Heartbeat
 from burnish.errors import BurnishError, Interrupted
-from burnish.training.distributed import connection
-from burnish.training.distributed.heartbeat import SILENCE, Heartbeat
 
 log = logging.getLogger("burnish")
 

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from burnish.distributed import processes
 from burnish.model.device import return_freed_memory
-from burnish.training.distributed import processes
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 

@@ -12,8 +12,8 @@ from burnish.methods.sample_metrics import record_completions, record_scores
 from burnish.rewards import Rewards, Sample, Scores
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
+from burnish.runtime.models import Models
 from burnish.training.method import Method
-from burnish.training.models import Models
 
 S = TypeVar("S", bound=Settings)
 

@@ -3,9 +3,9 @@
 import itertools
 import re
 
+from burnish.data.chat.reasoning import CLOSING, OPENING, in_think_marks, opens_reasoning, split_reasoning
+from burnish.data.chat.template import ANOTHER_TEMPLATE, MARK, Template, Unrenderable, with_inline_reasoning
 from burnish.data.messages import REASONING_KEYS, Message, reasoning_of
-from burnish.data.reasoning import CLOSING, OPENING, in_think_marks, opens_reasoning, split_reasoning
-from burnish.data.template import ANOTHER_TEMPLATE, MARK, Template, Unrenderable, with_inline_reasoning
 
 _PIECES = re.compile(r"<[^<>\s]*>|\w+|.", re.DOTALL)
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from burnish.distributed import processes
 from burnish.errors import BurnishError
 from burnish.groups import Batch, Group
 from burnish.model.kernel import backward
-from burnish.training.distributed import processes
+from burnish.runtime.sharing import SMALLEST_BUDGET, is_out_of_memory, metrics_apart, tokens_in
 from burnish.training.method import Method
-from burnish.training.sharing import SMALLEST_BUDGET, is_out_of_memory, metrics_apart, tokens_in
 
 
 def accumulate(method: Method[Any], groups: list[Group], count: float, clear: Callable[[], None]) -> float:

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from burnish.data.chat.template import ANSWER, CALLING, MARK, QUESTION, RESULT, Template
 from burnish.data.messages import REASONING_KEYS
-from burnish.data.template import ANSWER, CALLING, MARK, QUESTION, RESULT, Template
 from burnish.errors import InputError
 
 _SPECIAL_LOOKING = re.compile(r"<\|[^<>\s]+\|>|<\w+\|>|<\uff5c[^<>]+\uff5c>|<end_of_\w+>")

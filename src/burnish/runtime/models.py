@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from burnish import launcher
 from burnish.config.settings import Settings
 from burnish.data import Renderer
+from burnish.distributed import processes
 from burnish.model import adapters, hub, vocabulary
 from burnish.model.backbone import Backbone
 from burnish.model.device import narrow_frozen_layers, return_freed_memory
@@ -20,11 +21,10 @@ from burnish.model.kernel import compact
 from burnish.model.language_model import LanguageModel
 from burnish.model.scorer import Scorer
 from burnish.runlog.run import RESUME
-from burnish.training.distributed import processes
-from burnish.training.weights import save_module
+from burnish.runtime.model_files import save_module
 
 if TYPE_CHECKING:
-    from burnish.training.distributed.sharded import Shards
+    from burnish.distributed.sharded import Shards
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -125,7 +125,7 @@ class Models:
     def shard(self) -> None:
         """Once all are loaded, and if the settings ask for it."""
         if self._is_sharded:
-            from burnish.training.distributed.sharded import Shards
+            from burnish.distributed.sharded import Shards
 
             self.shards = Shards(self._large, self.device, self._compute_dtype)
             return_freed_memory()

@@ -8,13 +8,13 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from burnish.data.endings import Endings, find_endings
+from burnish.data.chat.endings import Endings, find_endings
+from burnish.data.chat.reasoning import MARKS, is_unfinished, opens_reasoning
+from burnish.data.chat.template import ANOTHER_TEMPLATE, MARK, QUESTION, Template, Unrenderable, tool_name
+from burnish.data.chat.turns import prompt_for
 from burnish.data.messages import Message, Prompt
-from burnish.data.reasoning import MARKS, is_unfinished, opens_reasoning
 from burnish.data.table import Row
-from burnish.data.template import ANOTHER_TEMPLATE, MARK, QUESTION, Template, Unrenderable, tool_name
 from burnish.data.textfile import open_text
-from burnish.data.turns import prompt_for
 from burnish.errors import InputError
 
 if TYPE_CHECKING:

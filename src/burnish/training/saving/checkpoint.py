@@ -15,12 +15,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from burnish.config.recipe import FORMAT
+from burnish.distributed import processes
+from burnish.distributed.slices import whole_pieces
 from burnish.runlog.files import recover, remove
 from burnish.runlog.manifest import find_damage, foreign_files, write_manifest
 from burnish.runlog.run import CONFIG, PROGRESS, RESUME, STATE, Run, checkpoint_path, checkpoints
 from burnish.runlog.state import TrainerState
-from burnish.training.distributed import processes
-from burnish.training.distributed.slices import whole_pieces
 from burnish.training.progress import Progress
 
 log = logging.getLogger("burnish")

@@ -10,9 +10,9 @@ from safetensors.torch import save_model
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from burnish.distributed import processes
+from burnish.distributed.slices import is_sharded, whole_pieces
 from burnish.model import adapters, hub
-from burnish.training.distributed import processes
-from burnish.training.distributed.slices import is_sharded, whole_pieces
 
 WEIGHTS = "model.safetensors"
 # Writing a file may hold up every thread, the heartbeat too.

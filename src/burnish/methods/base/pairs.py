@@ -8,12 +8,12 @@ from torch import Tensor
 
 from burnish.config.offline import OfflineSettings
 from burnish.data import PAIRS, Row, Shape
+from burnish.data.chat.targets import Marked, instructions_beside, mark_reply, mark_text
 from burnish.data.columns import loose
 from burnish.data.messages import Prompt
-from burnish.data.targets import Marked, instructions_beside, mark_reply, mark_text
 from burnish.errors import InputError
 from burnish.groups import Batch, Group
-from burnish.methods.offline import OfflineMethod, require_text
+from burnish.methods.base.offline import OfflineMethod, require_text
 from burnish.runlog.estimate import RowScore
 from burnish.training.method import UnusableRow
 

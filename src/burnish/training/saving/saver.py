@@ -5,15 +5,15 @@ from pathlib import Path
 
 from torch import Tensor
 
+from burnish.distributed import processes
 from burnish.errors import Diverged
 from burnish.runlog.run import RESUME, checkpoint_path
-from burnish.training.checkpoints import Checkpoint, prune
-from burnish.training.distributed import processes
+from burnish.runtime.models import Models
 from burnish.training.job import Job
-from burnish.training.models import Models
 from burnish.training.optimizer import Optimizer
 from burnish.training.progress import Progress
-from burnish.training.record import Record
+from burnish.training.saving.checkpoint import Checkpoint, prune
+from burnish.training.saving.logbook import Record
 
 
 class Saver:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from burnish.config.rlhf import RLHFSettings
 from burnish.groups import Group, completions_of
+from burnish.methods.base.online import OnlineMethod
 from burnish.methods.objectives import clipped_surrogate
-from burnish.methods.online import OnlineMethod
-from burnish.training.models import Models
+from burnish.runtime.models import Models
 
 S = TypeVar("S", bound=RLHFSettings)
 

@@ -1,0 +1,1 @@
+"""From messages to token ids, through a model's chat template."""

@@ -1,0 +1,1 @@
+"""What training and inference both run on. It knows nothing of methods."""
