@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from burnish.methods.base.online import TRAINING_NOISE
 from burnish.rollout.sampler import BLOCK
+from burnish.runtime.sampling import TRAINING_NOISE
 
 
 class SameNoise(TrainerCallback):

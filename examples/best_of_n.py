@@ -24,7 +24,7 @@ class BestOfN(burnish.OnlineMethod):
 
     def loss(self, batch):
         """One value a token. The loop sums them and divides by the step's number of tokens."""
-        return -self.policy.logps(batch, self.settings.temperature)
+        return -self.policy.logps(batch)
 
 
 if __name__ == "__main__":

@@ -29,9 +29,9 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def leave_report():
     """A report takes longer than a tiny run, so runs leave none. Yields the real function, to put back."""
-    from burnish.training import reporting
+    from burnish.training import verdict
 
-    real = reporting.leave_report
+    real = verdict.leave_report
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reporting, "leave_report", lambda run: None)
+        patch.setattr(verdict, "leave_report", lambda run: None)
         yield real

@@ -1,6 +1,6 @@
 """Runs `burnish.train` and records what it sampled and which gradients reached the optimiser.
 
-`train` is the only place where the tests of a method touch the loop's internals.
+`train` is the only place where the tests of a method look inside a run.
 """
 
 import itertools
@@ -15,9 +15,9 @@ from tiny import END, PAD, START, tiny_config, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
 import burnish
-from burnish.methods.base.online import OnlineMethod
-from burnish.training.loop import Trainer
+from burnish.runtime.sampling import Sampler
 from burnish.training.optimizer import Optimizer
+from burnish.training.update import Updater
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,7 @@ class Trace:
 def train(settings_class, method=None, **values):
     """Train with no evaluation, in a folder that is then thrown away."""
     steps, known, parameters = [], {}, {}
-    real_step, real_update = Trainer._step, Trainer._update
-    real_sample, real_apply = OnlineMethod.sample, Optimizer.step
+    real_sample, real_update, real_apply = Sampler.sample, Updater.run, Optimizer.step
 
     def sequences(groups):
         # A completion is recorded when first seen, so a later change to its ids cannot fool a test.
@@ -86,18 +85,19 @@ def train(settings_class, method=None, **values):
     def weights():
         return {name: each.detach().clone() for name, each in parameters.items()}
 
-    def step(trainer):
-        parameters.update({name: each for name, (each, _) in trainer.models.parameters().items()})
-        steps.append(Step())
-        return real_step(trainer)
+    def step_of(runtime):
+        if len(steps) == runtime.state.global_step:
+            steps.append(Step())
+        return steps[-1]
 
-    def sample(method, groups, *arguments):
-        real_sample(method, groups, *arguments)
-        steps[-1].sampled += sequences(groups)
+    def sample(sampler, groups, *arguments):
+        real_sample(sampler, groups, *arguments)
+        step_of(sampler.runtime).sampled += sequences(groups)
 
-    def update(trainer, groups):
-        steps[-1].updates.append(Update(sequences(groups), weights()))
-        return real_update(trainer, groups)
+    def update(updater, groups, *arguments):
+        parameters.update({name: each for name, (each, _) in updater.models.parameters().items()})
+        step_of(updater.method.runtime).updates.append(Update(sequences(groups), weights()))
+        return real_update(updater, groups, *arguments)
 
     def apply(optimizer, *arguments):
         steps[-1].updates[-1].gradient = gradient_of(parameters.items())
@@ -105,8 +105,8 @@ def train(settings_class, method=None, **values):
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.multiple(Trainer, _step=step, _update=update),
-        patch.object(OnlineMethod, "sample", sample),
+        patch.object(Updater, "run", update),
+        patch.object(Sampler, "sample", sample),
         patch.object(Optimizer, "step", apply),
     ):
         out = Path(folder, "run")

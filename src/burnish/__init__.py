@@ -4,38 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from burnish.api import resume, train
-    from burnish.config.distill import Distill
-    from burnish.config.grpo import GRPO
-    from burnish.config.offline import DPO, SFT, RewardModel
-    from burnish.config.rlhf import PPO, RLOO
-    from burnish.doctor.diagnosis import diagnose
-    from burnish.doctor_callback import DoctorCallback
-    from burnish.errors import BurnishError, InputError
-    from burnish.methods.base.offline import OfflineMethod
-    from burnish.methods.base.online import OnlineMethod
-    from burnish.methods.base.pairs import PairMethod
-    from burnish.runlog.run import Run
-
-__all__ = [
-    "DPO",
-    "GRPO",
-    "PPO",
-    "RLOO",
-    "SFT",
-    "BurnishError",
-    "Distill",
-    "DoctorCallback",
-    "InputError",
-    "OfflineMethod",
-    "OnlineMethod",
-    "PairMethod",
-    "RewardModel",
-    "Run",
-    "diagnose",
-    "resume",
-    "train",
-]
+    from burnish.api import resume as resume, train as train
+    from burnish.config.distill import Distill as Distill
+    from burnish.config.grpo import GRPO as GRPO
+    from burnish.config.offline import DPO as DPO, SFT as SFT, RewardModel as RewardModel
+    from burnish.config.rlhf import PPO as PPO, RLOO as RLOO
+    from burnish.doctor.diagnosis import diagnose as diagnose
+    from burnish.doctor_callback import DoctorCallback as DoctorCallback
+    from burnish.errors import BurnishError as BurnishError, InputError as InputError
+    from burnish.methods.base.offline import OfflineMethod as OfflineMethod
+    from burnish.methods.base.online import OnlineMethod as OnlineMethod
+    from burnish.methods.base.pairs import PairMethod as PairMethod
+    from burnish.runlog.run import Run as Run
 
 _HOMES = {
     "api": ("resume", "train"),
@@ -51,6 +31,7 @@ _HOMES = {
     "methods.base.pairs": ("PairMethod",),
     "runlog.run": ("Run",),
 }
+__all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

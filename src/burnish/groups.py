@@ -1,5 +1,7 @@
 """What every method trains on: groups of completions, and the flat view of them that a loss sees."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from typing import Any
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.data import Row
+from burnish.errors import BurnishError
 
 
 @dataclass(eq=False)
@@ -20,6 +23,8 @@ class Completion:
     truncated: bool = False
     columns: dict[str, Tensor | float] = field(default_factory=dict)
     """One value for each trainable token, or one number that stands for all of them."""
+    temperature: float = 1.0
+    """That at which it was sampled, and 1 if it is greedy or given."""
     support: list[Tensor] | None = None
     """Under top-k or top-p, the ids that each token was drawn from. Log-probs normalise over these."""
     text: str = ""
@@ -77,15 +82,26 @@ def completions_of(groups: list[Group]) -> list[Completion]:
     return [completion for group in groups for completion in group.completions]
 
 
+def all_equal(rewards: Sequence[float]) -> bool:
+    """Equal up to float32 rounding, which dividing by the spread would blow up into a signal."""
+    return math.isclose(min(rewards, default=0), max(rewards, default=0), rel_tol=2.5e-7, abs_tol=1e-9)
+
+
+def rewards_of(groups: list[Group]) -> list[float]:
+    return [each.reward for each in completions_of(groups) if each.reward is not None]
+
+
 class Batch:
     """Groups that go through the model together. Per-token tensors are flat: one entry a trainable token.
 
     `batch["name"]` reads that column of every completion, and assigning to it stores one.
     """
 
-    def __init__(self, groups: list[Group], device: torch.device) -> None:
+    def __init__(self, groups: list[Group], device: torch.device, token_budget: float = math.inf) -> None:
         self.groups = groups
         self.device = device
+        self.token_budget = token_budget
+        """A pass over more tokens than this computes some layers twice, to keep less."""
         self.completions = completions_of(groups)
         self._sizes = [len(completion) for completion in self.completions]
         self.lengths = self.tensor(self._sizes)
@@ -131,6 +147,13 @@ class Batch:
     def spread(self, per_completion: Tensor) -> Tensor:
         """Give every token its completion's value."""
         return per_completion.repeat_interleave(self.lengths, output_size=len(self.targets))
+
+    @property
+    def temperature(self) -> float:
+        temperature, *others = {completion.temperature for completion in self.completions}
+        if others:
+            raise BurnishError("These completions were sampled at several temperatures. Give logps one.")
+        return temperature
 
     @property
     def support(self) -> list[Tensor] | None:

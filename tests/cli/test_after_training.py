@@ -8,8 +8,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from jobs import HELD_OUT, grpo, read_rows, write_rows
 from peft import AutoPeftModelForCausalLM
 from resuming import jobs

@@ -11,8 +11,7 @@ import zipfile
 
 import openpyxl
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from burnish.data import PROMPTS, TARGETS, jsonscan, open_table
 from burnish.errors import InputError

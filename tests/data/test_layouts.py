@@ -4,8 +4,7 @@ import csv
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from burnish.data import PAIRS, PROMPTS, TARGETS, open_table, split_holdout
 from burnish.data.exposure import Exposure

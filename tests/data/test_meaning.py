@@ -11,7 +11,8 @@ from burnish.methods.dpo import DPOMethod
 from burnish.methods.grpo import GRPOMethod
 from burnish.methods.reward_model import RewardModelMethod
 from burnish.methods.sft import SFTMethod
-from burnish.training.method import UnusableRow
+from burnish.runtime.inputs import UnusableRow
+from burnish.runtime.runtime import Runtime
 
 METHODS = {
     "sft": (burnish.SFT, SFTMethod, {}),
@@ -39,7 +40,7 @@ def encoded(name, row, template=CHATML, **settings):
     kind, method_class, more = METHODS[name]
     given = kind(model="M", data=[row], out="out", **more | settings)
     renderer = Renderer(tiny_tokenizer(template), system_prompt=given.system_prompt)
-    method = method_class(given, renderer, 512)
+    method = method_class(Runtime(given, renderer, 512))
     (row,) = open_table([row], method.shape, renames=given.column, prompt_template=given.prompt_template)
     group, decode = method.encode(row), renderer.tokenizer.decode
     return [

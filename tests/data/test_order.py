@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from burnish.data import PROMPTS, Order, open_table, split_holdout
 from burnish.errors import InputError

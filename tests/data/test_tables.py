@@ -6,11 +6,9 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from burnish.data import PROMPTS, Shape, open_table, prompt_text
-from burnish.data import table as table_module
+from burnish.data import PROMPTS, Shape, open_table, prompt_text, table as table_module
 from burnish.data.messages import text_or_messages
 from burnish.errors import InputError
 

@@ -3,8 +3,7 @@
 from itertools import compress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tiny import CHATML, END, START, tiny_tokenizer
 from tokenizers.processors import TemplateProcessing
 

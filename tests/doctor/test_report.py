@@ -13,8 +13,7 @@ from html.parser import HTMLParser
 import hypothesis
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from jobs import write_rows
 
 from burnish.cli import main

@@ -5,12 +5,12 @@ from jobs import HELD_OUT, grpo, letters
 
 import burnish
 from burnish.errors import BurnishError
-from burnish.training import reporting
+from burnish.training import verdict
 
 
 @pytest.fixture(autouse=True)
 def reports_on(monkeypatch, leave_report):
-    monkeypatch.setattr(reporting, "leave_report", leave_report)
+    monkeypatch.setattr(verdict, "leave_report", leave_report)
 
 
 def test_a_run_leaves_a_report_and_resuming_renews_it(tiny_model, tmp_path, capsys):

@@ -1,7 +1,6 @@
 import tracemalloc
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from jobs import write_rows
 
 from burnish.doctor.report.samples import SHOWN, select

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import burnish
 from burnish.config.target import Sampled
 from burnish.groups import Batch, Completion, Group
-from burnish.inference.sampler import opened
+from burnish.inference.loading import loaded, runtime_for
 from burnish.model import adapters, hub
 from burnish.rewards.models import RewardModel
 from burnish.runtime.models import Models
@@ -217,9 +217,9 @@ def test_a_moved_base_is_named_by_new_checkpoints_and_can_be_given_for_old_ones(
     assert peft.PeftConfig.from_pretrained(run.final).base_model_name_or_path == str(new)
 
     with hub.trained_from(first, str(new)):
-        with opened(Sampled(model=first, data=PROMPTS, out="")) as (sampler, _):
-            sampler.backbone.use_attention()
-            sampled = sampler.policy.module
+        with loaded(runtime := runtime_for(Sampled(model=first))):
+            runtime.model.backbone.use_attention()
+            sampled = runtime.model.module
         merged = adapters.load_merged(AutoModelForCausalLM, first)
     for each in (sampled, merged):
         assert_same_logits(each, peft.PeftModel.from_pretrained(stock_model(new), first))

@@ -32,13 +32,14 @@ def test_the_page_shows_the_example_as_it_is():
     assert shown("python")[0] == EXAMPLE.read_text()
 
 
-def test_it_imitates_the_best_of_each_group_that_is_not_flat(best_of_n, model):
-    (step,) = train(
-        best_of_n.Settings, best_of_n, model=model, max_new_tokens=8, top=2, **given_rewards(REWARDS)
-    ).steps
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_it_imitates_the_best_of_each_group_that_is_not_flat(temperature, best_of_n, model):
+    """Its loss names no temperature, and gets that of sampling."""
+    settings = {"model": model, "max_new_tokens": 8, "top": 2, "temperature": temperature}
+    (step,) = train(best_of_n.Settings, best_of_n, **settings, **given_rewards(REWARDS)).steps
     (update,), module = step.updates, stock_model(model)
     assert {(each.row, each.number) for each in update.sequences} == {(0, 1), (0, 3), (2, 1), (2, 3)}
-    (-torch.cat([token_logps(module, each) for each in update.sequences]).mean()).backward()
+    (-torch.cat([token_logps(module, each, temperature) for each in update.sequences]).mean()).backward()
     assert_same_gradients(update.gradient, gradient_of(module.named_parameters()))
     assert step.log["best_reward"] == pytest.approx(5.1 / 4)
 

@@ -17,8 +17,7 @@ from harness import (
     token_logps,
     train,
 )
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tiny import VOCABULARY_SIZE
 from transformers import AutoModelForSequenceClassification
 

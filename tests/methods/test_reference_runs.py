@@ -1,5 +1,6 @@
 """burnish logs what five runs of other trainers logged, and its schedules give their learning rates."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import burnish
 from burnish.runlog.reading import read_log
 from burnish.training.optimizer import lr_factor
 
-LOGS = Path(__file__).parents[3] / "shared/logs/reference"
+LOGS = Path(os.environ.get("BURNISH_OUTSIDE_DATA", ""), "logs/reference")
 
 ALWAYS = {"step", "epoch", "loss", "grad_norm", "learning_rate"}
 SAMPLED = {
@@ -113,7 +114,7 @@ def test_the_log_has_the_runs_keys_and_follows_its_schedule(name, method, tiny_m
     )
 
 
-@pytest.mark.skipif(not LOGS.is_dir(), reason="the reference runs' logs are not part of the project")
+@pytest.mark.skipif(not LOGS.is_dir(), reason="BURNISH_OUTSIDE_DATA holds no logs of the reference runs")
 @pytest.mark.parametrize("name", KEYS)
 def test_the_real_log_has_these_keys_and_learning_rates(name):
     log, (peak, schedule, warmup, shift) = read_log(LOGS / f"{name}.json"), SCHEDULES[name]

@@ -95,9 +95,9 @@ def test_logits_past_the_budget_are_computed_again(kept, monkeypatch):
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "lfm2"])
 def test_a_pass_over_the_budget_keeps_less_for_the_same_gradient(model_type):
     def kept_and_gradients(budget):
-        model, kept = LanguageModel(build(model_type), token_budget=budget), []
+        model, kept = LanguageModel(build(model_type)), []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
-            logps = model.logps(Batch(random_groups(longest=40), CPU))
+            logps = model.logps(Batch(random_groups(longest=40), CPU, budget))
         logps.sum().backward()
         return sum(kept), gradients(model.module)
 

@@ -6,8 +6,7 @@ import peft
 import pytest
 import torch
 from architectures import assert_same_gradients, build, gradients, random_groups, stock_logps
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch.nn import functional
 from transformers.models.llama import modeling_llama
 

@@ -1,5 +1,4 @@
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from burnish.groups import Completion, Group, completions_of
 from burnish.model.packing import lay_out, micro_batches

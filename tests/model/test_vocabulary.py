@@ -2,14 +2,14 @@
 
 import pytest
 from harness import train
-from jobs import PROMPTS, grpo
+from jobs import grpo
 from peers import ROWS
 from tiny import VOCABULARY_SIZE, save_tiny_model, tiny_tokenizer
 from transformers import AutoModelForSequenceClassification
 
 import burnish
 from burnish.config.target import Sampled
-from burnish.inference.sampler import opened
+from burnish.inference.loading import loaded, runtime_for
 
 TOO_FEW = f"embeddings for {VOCABULARY_SIZE} tokens, but the tokenizer has {VOCABULARY_SIZE + 1}: '<new>'"
 
@@ -31,8 +31,8 @@ def test_a_token_with_no_row_is_refused(rank, tmp_path):
 
 
 def test_also_in_a_model_that_only_samples(tmp_path):
-    settings = Sampled(model=with_a_new_token(tmp_path), data=PROMPTS, out="")
-    with pytest.raises(burnish.InputError, match=TOO_FEW), opened(settings):
+    settings = Sampled(model=with_a_new_token(tmp_path))
+    with pytest.raises(burnish.InputError, match=TOO_FEW), loaded(runtime_for(settings)):
         pass
 
 

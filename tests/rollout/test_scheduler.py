@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from burnish.rollout.scheduler import Scheduler
 

@@ -13,23 +13,23 @@ from jobs import letters
 
 import burnish
 from burnish.distributed import slices
-from burnish.methods.grpo import GRPOMethod
-from burnish.training import reporting
+from burnish.runtime.runtime import Runtime
+from burnish.training import verdict
 
 IS_LAST = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 
 
 def in_the_last_process(action, step):
     """Once, while it samples for that step."""
-    real, done = GRPOMethod.engine.func, []
+    real, done = Runtime.engine.func, []
 
-    def engine(method):
-        if IS_LAST and method.state.global_step == step - 1 and not done:
+    def engine(runtime):
+        if IS_LAST and runtime.state.global_step == step - 1 and not done:
             done.append(True)
             action()
-        return real(method)
+        return real(runtime)
 
-    return patch.object(GRPOMethod, "engine", property(engine))
+    return patch.object(Runtime, "engine", property(engine))
 
 
 def failing_in_the_last_process(completion):
@@ -62,7 +62,7 @@ def faults(model, folder):
 
 
 def main(model, folder, *more):
-    reporting.leave_report = lambda run: None
+    verdict.leave_report = lambda run: None
     slices.PIECE_BYTES = 40_000
     for name, (kind, settings) in shared_jobs(model).items():
         for shard in (False, True):

@@ -14,8 +14,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 import burnish
 from burnish.methods.grpo import GRPOMethod
 from burnish.rollout import Engine
-from burnish.runtime.memory import GB, Footprint, Size
-from burnish.training.fitting import shortfall
+from burnish.runtime.memory import GB, Footprint, Size, shortfall
 from burnish.training.optimizer import Optimizer
 
 
@@ -78,7 +77,7 @@ def test_a_dry_run_gives_the_estimate_and_loads_nothing_that_cannot_fit(tiny_mod
 
 
 def test_a_resume_keeps_the_budgets_on_a_device_of_another_size(tiny_model, tmp_path):
-    with patch("burnish.training.job.total_memory", return_value=1e8):
+    with patch("burnish.runtime.memory.total_memory", return_value=1e8):
         grpo(tiny_model, tmp_path, device="cpu")
     burnish.resume(tmp_path, steps=3)
     assert (config_of(tmp_path)["token_budget"], config_of(tmp_path)["cache_gb"]) == (128, 0.1)

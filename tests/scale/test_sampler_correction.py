@@ -18,9 +18,10 @@ from harness import (
 
 import burnish
 from burnish.groups import Batch, Completion, Group, completions_of
-from burnish.methods.base.online import OnlineMethod
 from burnish.methods.grpo import GRPOMethod
 from burnish.methods.rloo import RLOOMethod
+from burnish.runtime.runtime import Runtime
+from burnish.runtime.sampling import Sampler
 
 TOKENS, LENGTH, END = 3, 3, 0
 
@@ -34,7 +35,7 @@ class Table:
     def of(self, ids):
         return self.logits.log_softmax(-1)[range(len(ids)), [END, *ids[:-1]], ids]
 
-    def logps(self, batch, temperature):
+    def logps(self, batch):
         return torch.cat([self.of(each.ids) for each in batch.completions])
 
 
@@ -49,7 +50,8 @@ def error_of_the_expected_gradient(method_class, kind, **correction):
     generator = torch.Generator().manual_seed(0)
     logits, noise = torch.randn(2, LENGTH, TOKENS, TOKENS, generator=generator)
     policy, sampler = Table(logits.requires_grad_()), Table(logits.detach() + 0.7 * noise)
-    method = method_class(kind(model="", data="", out="", reward="number", kl_coef=0, **correction), None, 99)
+    settings = kind(model="", data="", out="", reward="number", kl_coef=0, **correction)
+    method = method_class(Runtime(settings, None, 99))
     method.policy, method.reference = policy, None
     expected_loss = expected_reward = 0
     for ids in every_completion():
@@ -73,18 +75,18 @@ def test_only_whole_sequence_weights_give_the_on_policy_gradient(method):
 
 @pytest.mark.parametrize("level", ["token", "sequence"])
 def test_a_run_weights_its_gradient_and_reports_the_share_cut(level, tmp_path):
-    real, model = OnlineMethod.sample, save_model_that_ends(tmp_path)
+    real, model = Sampler.sample, save_model_that_ends(tmp_path)
 
     def gaps(ids):
         return torch.tensor(ids).remainder(5) / 4 - 0.5
 
-    def perturbed(method, groups, *arguments):
-        real(method, groups, *arguments)
+    def perturbed(sampler, groups, *arguments):
+        real(sampler, groups, *arguments)
         for each in completions_of(groups):
             each["sampler_logp"] = each["sampler_logp"] - gaps(each.ids)
 
     settings = {"sampler_correction": level, "sampler_weight_cap": 1.4, "advantage_scale": "none"}
-    with patch.object(OnlineMethod, "sample", perturbed):
+    with patch.object(Sampler, "sample", perturbed):
         trace = train(
             burnish.GRPO, model=model, steps=1, max_new_tokens=6, **settings | given_rewards(REWARDS)
         )

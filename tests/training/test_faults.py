@@ -17,7 +17,7 @@ import burnish
 from burnish.cli import main
 from burnish.methods.grpo import GRPOMethod
 from burnish.runtime.models import Models
-from burnish.training.saving import logbook as record
+from burnish.training.saving import logbook
 
 
 def poisoned(steps, only_gradient=False):
@@ -25,7 +25,7 @@ def poisoned(steps, only_gradient=False):
 
     def loss(method, batch):
         value = real(method, batch)
-        if method.state.global_step + 1 not in steps:
+        if method.runtime.state.global_step + 1 not in steps:
             return value
         return value + (value - value.detach()).sqrt() if only_gradient else value * math.nan
 
@@ -85,7 +85,7 @@ def test_a_crash_inside_a_step_saves_the_one_before(error, tiny_model, tmp_path)
     real = GRPOMethod.loss
 
     def loss(method, batch):
-        if method.state.global_step == 2:
+        if method.runtime.state.global_step == 2:
             raise error
         return real(method, batch)
 
@@ -119,7 +119,7 @@ def test_a_disk_that_fills_in_a_save_costs_only_the_steps_since_the_last(tiny_mo
 
 
 def test_a_disk_that_fills_in_the_middle_of_a_line(tiny_model, tmp_path):
-    real = record.append_lines
+    real = logbook.append_lines
 
     def append(path, rows):
         rows = list(rows)
@@ -130,7 +130,7 @@ def test_a_disk_that_fills_in_the_middle_of_a_line(tiny_model, tmp_path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with (
-        patch.object(record, "append_lines", append),
+        patch.object(logbook, "append_lines", append),
         pytest.raises(burnish.BurnishError, match="No space left"),
     ):
         grpo(tiny_model, tmp_path / "run", steps=4, save_every=2)

@@ -17,6 +17,7 @@ import burnish
 from burnish.cli import main
 from burnish.training import loop
 from burnish.training.optimizer import Optimizer
+from burnish.training.update import Updater
 
 
 @contextlib.contextmanager
@@ -51,7 +52,7 @@ def copy(whole, tmp_path):
 @pytest.mark.parametrize("name", list(jobs("")))
 def test_a_resumed_run_is_bit_identical(name, tiny_model, tmp_path):
     expected = outcome(start(tiny_model, name, tmp_path / "whole"))
-    with signalled(loop.Trainer, "_update", 2):
+    with signalled(Updater, "run", 2):
         start(tiny_model, name, tmp_path / "run")
     with signalled(loop, "evaluate", 1):
         burnish.resume(tmp_path / "run")
@@ -63,7 +64,7 @@ def test_a_resumed_run_is_bit_identical(name, tiny_model, tmp_path):
 def test_a_signal_between_two_updates_waits_for_the_step_and_says_how_to_go_on(
     tiny_model, whole, tmp_path, capsys
 ):
-    with signalled(loop.Trainer, "_update", 6, signal.SIGTERM) as caught:
+    with signalled(Updater, "run", 6, signal.SIGTERM) as caught:
         start(tiny_model, "grpo", tmp_path)
     assert caught.value.code == 143
     assert f"Step 2 is saved. To go on: burnish resume {tmp_path}" in capsys.readouterr().err

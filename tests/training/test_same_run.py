@@ -16,7 +16,7 @@ from burnish.cli import main
 from burnish.methods.grpo import GRPOMethod
 from burnish.methods.sft import SFTMethod
 from burnish.rewards.versions import version_of
-from burnish.training.rates import default_rate
+from burnish.training.job import default_rate
 
 LENGTH = "def size(completion):\n    from helper import BONUS\n\n    return len(completion) + BONUS\n"
 

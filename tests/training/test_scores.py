@@ -4,14 +4,12 @@ import json
 import threading
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from jobs import HELD_OUT, PROMPTS, grpo, letters, read_rows, write_rows
 
 import burnish
 from burnish.cli import main
-from burnish.data import PROMPTS as PROMPT_SHAPE
-from burnish.data import TARGETS, open_table
+from burnish.data import PROMPTS as PROMPT_SHAPE, TARGETS, open_table
 from burnish.data.exposure import Exposure
 from burnish.display.summary import Outcome, Summary, print_summary
 from burnish.rewards import Rewards, Sample, Scores, waiting

@@ -48,12 +48,11 @@ def chat(
         raise InputError("--temperature must be 0 or more.")
     given = {"system_prompt": system_prompt, "template_arg": template_arg, "max_new_tokens": max_new_tokens}
     given |= {"device": device, "trust_remote_code": trust_remote_code}
-    settings = target.to_sample(given | {"eval_temperature": temperature, "data": [{"prompt": "Hello"}]})
+    settings = target.to_sample(given | {"eval_temperature": temperature})
 
+    from burnish.cli.conversation import converse
     from burnish.display.live import Display
-    from burnish.inference.chat import converse
-    from burnish.inference.weights import as_trained
+    from burnish.inference.chat import chats_with
 
-    speakers = {"base": target.for_base(settings)} if vs_base else {}
-    with Display(), as_trained(target, bool(vs_base)):
-        converse(speakers | {"model": settings}, target.recorded.get("prompt_template"))
+    with Display(), chats_with(target, settings, bool(vs_base)) as chats:
+        converse(chats, target.recorded.get("prompt_template"))

@@ -18,6 +18,10 @@ Which = Literal["best", "last"]
 RENDERING = ("system_prompt", "template_arg", "raw_prompts")
 """The chat template itself is saved with the weights."""
 SAMPLING = ("max_new_tokens", "top_p", "top_k", "stop")
+SCORING = ("reward", "reward_weights", "reward_workers", "reward_timeout", "column", "prompt_template")
+MACHINE = ("device", "dtype", "cache_gb", "trust_remote_code")
+ADJUSTABLE = ("task", *SCORING, *SAMPLING, "seed", *RENDERING, "chat_template", *MACHINE)
+"""The settings of a method that an evaluation takes too."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,9 @@ class Target:
         return settings.model_copy(update={"model": self.base, "chat_template": template})
 
     def __str__(self) -> str:
-        return f"{self.run.folder}{f', step {self.step}' * bool(self.step)}" if self.run else self.model
+        if not self.run:
+            return self.model
+        return f"{self.run.folder}, step {self.step}" if self.step else str(self.run.folder)
 
     def to_sample(self, given: dict[str, Any], inherited: tuple[str, ...] = ()) -> "Sampled":
         """Settings under which the model is prompted as it was trained, but for those `given`."""
@@ -60,12 +66,14 @@ class Target:
         values |= {name: value for name, value in given.items() if value is not None}
         if lost := list(filter(is_unnamed, values.get("reward", []))):
             raise InputError(f"The run's reward {lost[0]} has no import path. Give --reward file.py:name.")
-        return Sampled(model=self.model, out="", trained_by=self.method, **values)
+        return Sampled(model=self.model, trained_by=self.method, **values)
 
 
 class Sampled(OnlineSettings):
     """What sampling from a model takes, with or without a reward. Nothing is trained or written."""
 
+    data: Any = None
+    out: str = ""
     reward: list[Any] = []  # noqa: RUF012 (pydantic copies it)
     trained_by: str | None = None
 

@@ -5,8 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish.data.columns import loose
-from burnish.data.messages import CellError, Message, Prompt, before_last_reply, conversation
-from burnish.data.messages import parse_message_list as parsed
+from burnish.data.messages import (
+    CellError,
+    Message,
+    Prompt,
+    before_last_reply,
+    conversation,
+    parse_message_list as parsed,
+)
 
 Record = Mapping[str, Any]
 

@@ -81,6 +81,13 @@ def gather(work: Callable[[], T]) -> list[T]:
     return [each.result for each in outcomes]
 
 
+def everywhere(work: Callable[[], T]) -> T:
+    """This process's result of `work`, which is not sent to the others. A failure is."""
+    results: list[T] = []
+    gather(lambda: results.append(work()))
+    return results[0]
+
+
 def first(work: Callable[[], T]) -> T:
     """The result of `work`, which only the first process does."""
     only_there: Callable[[], Any] = work if is_first() else lambda: None

@@ -26,7 +26,7 @@ def model_card(target: Target, name: str, has_template: bool) -> str:
     task = "text-classification" if is_scorer else "text-generation"
     header = {"library_name": "transformers", "pipeline_tag": task, "tags": ["burnish"]}
     header |= {} if PurePath(base).is_absolute() else {"base_model": base}
-    merged = ", as a LoRA adapter that is merged here" * bool(target.recorded.get("lora_rank"))
+    merged = ", as a LoRA adapter that is merged here" if target.recorded.get("lora_rank") else ""
     sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         f"# {_code(name)}",
@@ -90,7 +90,8 @@ def _usage(recorded: dict[str, Any], name: str, task: str, has_template: bool) -
     for theirs, ours in (("tokenizer_encode_kwargs", "template_arg"), ("stop_strings", "stop")):
         options |= {theirs: recorded[ours]} if recorded.get(ours) else {}
     arguments = "".join(f", {key}={value!r}" for key, value in options.items())
-    arguments += ", tokenizer=model.tokenizer" * ("stop_strings" in options)
+    if "stop_strings" in options:
+        arguments += ", tokenizer=model.tokenizer"
     return f"{start}print(model({prompt!r}{arguments}))"
 
 

@@ -1,88 +1,59 @@
-"""A conversation on the terminal. Each model keeps a history of its own."""
+"""A conversation with one model."""
 
 import contextlib
-import itertools
-import logging
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from burnish.config.target import Sampled
+from burnish.config.target import Sampled, Target
 from burnish.data import Row
 from burnish.data.messages import Message
-from burnish.data.prompt_template import PromptTemplate
-from burnish.display.text import inert
 from burnish.errors import InputError
-from burnish.inference.sampler import Sampler, opened
+from burnish.groups import Completion
+from burnish.inference.loading import as_trained, loaded, runtime_for
 from burnish.rollout import Request
-
-log = logging.getLogger("burnish")
+from burnish.runtime.runtime import Runtime
+from burnish.runtime.sampling import sampling_of
 
 UNFINISHED_CHARACTER = "\ufffd"
 
 
 @dataclass
-class Speaker:
-    label: str
-    sampler: Sampler
+class Chat:
+    runtime: Runtime[Sampled]
     history: list[Message] = field(default_factory=list)
 
-    def answer(self, text: str, turn: int) -> None:
-        sampler, renderer, shown = self.sampler, self.sampler.renderer, ""
+    def answer(self, text: str, turn: int, show: Callable[[str], None]) -> Completion:
+        """`show` is given each new piece. An answer that is interrupted stays in the history as shown."""
+        settings, renderer, context = self.runtime.settings, self.runtime.renderer, self.runtime.context
         messages: list[Message] = [*self.history, {"role": "user", "content": text}]
         prompt = renderer.prompt_as_ids(
             messages if renderer.text_is_chat else text, Row(0, "This message", {})
         )
-        if len(prompt) >= sampler.context:
-            raise InputError(f"The chat has outgrown the model's {sampler.context} tokens. Type /new.")
+        if len(prompt) >= context:
+            raise InputError(f"The chat has outgrown the model's {context} tokens. Type /new.")
+        reply = {"role": "assistant", "content": ""}
+        self.history = [*messages, reply]
 
-        def show(so_far: str) -> None:
-            nonlocal shown
-            print(inert(so_far[len(shown) :]), end="", flush=True)
-            shown = max(shown, so_far, key=len)
+        def extend(so_far: str) -> None:
+            show(so_far[len(reply["content"]) :])
+            reply["content"] = max(reply["content"], so_far, key=len)
 
+        show("")
         # A character can take several tokens, and reads as a replacement mark until its last.
-        request = Request(prompt, 1, (turn,), lambda so_far: show(so_far.rstrip(UNFINISHED_CHARACTER)))
-        print(self.label, end="", flush=True)
-        try:
-            ((answer,),) = sampler.engine.generate(
-                [request], sampler.sampling(sampler.settings.eval_temperature)
-            )
-            show(answer.text)
-            print(" [cut off by --max-new-tokens]" * answer.truncated)
-        except KeyboardInterrupt:
-            print(" [stopped]")
-        self.history = [*messages, {"role": "assistant", "content": shown}]
+        request = Request(prompt, 1, (turn,), lambda so_far: extend(so_far.rstrip(UNFINISHED_CHARACTER)))
+        ((answer,),) = self.runtime.engine.generate(
+            [request], sampling_of(settings, settings.eval_temperature)
+        )
+        extend(answer.text)
+        return answer
 
 
-def converse(models: dict[str, Sampled], prompt_template: str | None = None) -> None:
-    """Each line goes into the template, if that has one field."""
-    template = PromptTemplate(prompt_template) if prompt_template else None
-    if template and not template.has_one_field:
-        log.info("The run's prompts had this form, so type yours in it: %s", prompt_template)
-        template = None
-    with contextlib.ExitStack() as stack:
-        samplers = {name: stack.enter_context(opened(settings))[0] for name, settings in models.items()}
-        speakers = [Speaker(f"{name + '>':<7}", sampler) for name, sampler in samplers.items()]
-        for turn, line in zip(itertools.count(), _lines()):
-            for speaker in speakers:
-                if line == "/new":
-                    speaker.history = []
-                    continue
-                try:
-                    speaker.answer(template.fill({template.columns[0]: line}) if template else line, turn)
-                except InputError as error:
-                    log.warning("%s", error)
-
-
-def _lines() -> Iterator[str]:
-    is_typed = sys.stdin.isatty()
-    if is_typed:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (importing it gives `input` line editing)
-        log.info("Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves.")
-    with contextlib.suppress(EOFError):
-        while True:
-            if line := input("\nyou>   " * is_typed).strip():
-                yield line
-    print(end="\n" * is_typed)
+@contextlib.contextmanager
+def chats_with(target: Target, settings: Sampled, vs_base: bool) -> Iterator[dict[str, Chat]]:
+    """One with the `model`, after one with its `base` if that is asked for."""
+    models = {"base": target.for_base(settings), "model": settings} if vs_base else {"model": settings}
+    with as_trained(target, vs_base), contextlib.ExitStack() as stack:
+        chats = {name: Chat(runtime_for(each)) for name, each in models.items()}
+        for chat in chats.values():
+            stack.enter_context(loaded(chat.runtime))
+        yield chats

@@ -10,6 +10,7 @@ from burnish.config.target import Target
 from burnish.data import Renderer
 from burnish.inference.card import model_card
 from burnish.model import adapters, hub
+from burnish.model.family import declared_end_ids
 from burnish.runlog.files import appearing, explained_writing
 
 
@@ -38,14 +39,10 @@ def _as_in_training(model: Any, end_ids: frozenset[int]) -> Any:
     A base model that was taught to chat would run on past the end of its turn without `end_ids`.
     """
     inherited = model.generation_config
-    declared = (inherited.eos_token_id, getattr(model.config.get_text_config(), "eos_token_id", None))
-    ends = [
-        token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids)
-    ]
     pad = inherited.pad_token_id
     return GenerationConfig(
         bos_token_id=inherited.bos_token_id,
-        eos_token_id=list(dict.fromkeys([*ends, *sorted(end_ids)])) or None,
+        eos_token_id=list(dict.fromkeys([*declared_end_ids(model), *sorted(end_ids)])) or None,
         # transformers loads a negative one, and refuses to save it.
         pad_token_id=pad if pad is not None and pad >= 0 else None,
     )

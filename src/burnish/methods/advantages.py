@@ -1,25 +1,15 @@
 """Turns rewards into advantages. Who gets the credit is decided here, apart from any loss."""
 
-import math
 import statistics
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from burnish.groups import Completion, Group, completions_of
+from burnish.groups import Completion, Group, all_equal, rewards_of
 
 # Keeps a nearly flat group's advantages small, at the value that TRL uses.
 SPREAD_FLOOR = 1e-4
-
-
-def all_equal(rewards: Sequence[float]) -> bool:
-    """Equal up to float32 rounding, which dividing by the spread would blow up into a signal."""
-    return math.isclose(min(rewards, default=0), max(rewards, default=0), rel_tol=2.5e-7, abs_tol=1e-9)
-
-
-def rewards_of(groups: list[Group]) -> list[float]:
-    return [each.reward for each in completions_of(groups) if each.reward is not None]
 
 
 def centred(rewards: Sequence[float]) -> list[float]:

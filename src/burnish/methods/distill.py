@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from burnish.config.distill import Distill
-from burnish.data import Renderer
-from burnish.groups import Batch, Completion, Group
-from burnish.methods.advantages import centred, rewards_of
+from burnish.groups import Batch, Completion, Group, rewards_of
+from burnish.methods.advantages import centred
 from burnish.methods.base.online import OnlineMethod
 from burnish.methods.objectives import divergence
 from burnish.model.head import log_distribution
 from burnish.runlog.estimate import RowScore
 from burnish.runtime.models import Models
+from burnish.training.method import Needs
 
 
 class DistillMethod(OnlineMethod[Distill]):
@@ -22,10 +22,9 @@ class DistillMethod(OnlineMethod[Distill]):
     shown: ClassVar[dict[str, str]] = {"reverse KL": "reverse_kl"} | OnlineMethod.shown
     no_gradient_advice: ClassVar[str] = "The teacher gives every token the student's own probability."
 
-    def __init__(self, settings: Distill, renderer: Renderer, context: int) -> None:
-        super().__init__(settings, renderer, context)
-        self.check_companion(settings.teacher, "teacher")
-        self.goals = {"reverse_kl": False} | self.goals
+    @property
+    def needs(self) -> Needs:
+        return Needs({"reverse_kl": False} | super().needs.goals, frozen={"teacher": self.settings.teacher})
 
     def load(self, models: Models) -> None:
         super().load(models)
@@ -43,7 +42,7 @@ class DistillMethod(OnlineMethod[Distill]):
 
     def loss(self, batch: Batch) -> Tensor:
         if self.settings.estimator == "sampled":
-            logp, apart = self.policy.logps(batch, self.settings.temperature), None
+            logp, apart = self.policy.logps(batch), None
         else:
             logp, apart = self.logps_and_divergence(batch)
         reverse_kl = logp.detach() - batch["teacher_logp"]
@@ -57,12 +56,12 @@ class DistillMethod(OnlineMethod[Distill]):
 
     def logps_and_divergence(self, batch: Batch) -> tuple[Tensor, Tensor]:
         settings, support = self.settings, batch.support
-        with self.timer.phase("teacher"), torch.no_grad():
+        with self.runtime.timer.phase("teacher"), torch.no_grad():
             teacher_states = self.teacher.backbone.states(batch)
 
         def compare(logits: Tensor, tokens: slice) -> Tensor:
-            student = log_distribution(logits, settings.temperature)
-            teacher = log_distribution(self.teacher.head.logits(teacher_states[tokens]), settings.temperature)
+            student = log_distribution(logits, batch.temperature)
+            teacher = log_distribution(self.teacher.head.logits(teacher_states[tokens]), batch.temperature)
             apart = divergence(student, teacher, settings.divergence, settings.jsd_beta)
             if support:
                 student, teacher = (log_distribution(each, 1, support[tokens]) for each in (student, teacher))
@@ -73,8 +72,7 @@ class DistillMethod(OnlineMethod[Distill]):
 
     def evaluate(self, groups: list[Group]) -> dict[str, list[RowScore]]:
         rewards = super().evaluate(groups)
-        temperature = self.settings.eval_temperature or 1.0
-        self.add_logps(groups, "teacher_logp", self.teacher, temperature, phase="teacher")
+        self.add_logps(groups, "teacher_logp", self.teacher, phase="teacher")
         rows: list[RowScore] = [(sum(map(_reverse_kl, g.completions)), self.count([g])) for g in groups]
         return {"reverse_kl": rows} | rewards
 

@@ -1,6 +1,7 @@
 """DPO (Rafailov et al., 2023), with the losses of IPO, SLiC's hinge, SimPO and ORPO."""
 
 import zlib
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -12,7 +13,7 @@ from burnish.groups import Batch, Group
 from burnish.methods.base.pairs import SIDES, PairMethod
 from burnish.model.kernel import token_logps
 from burnish.model.language_model import LanguageModel
-from burnish.runtime.models import Models
+from burnish.training.method import Needs
 
 REFERENCE_FREE = ("simpo", "orpo")
 
@@ -22,12 +23,8 @@ class DPOMethod(PairMethod[DPO]):
     lr_falls_by: ClassVar[float] = 0.54
 
     @property
-    def uses_reference(self) -> bool:
-        return self.settings.loss not in REFERENCE_FREE
-
-    def load(self, models: Models) -> None:
-        super().load(models)
-        self.reference = models.reference() if self.uses_reference else None
+    def needs(self) -> Needs:
+        return replace(super().needs, reference=self.settings.loss not in REFERENCE_FREE)
 
     def collect(self, groups: list[Group]) -> list[Group]:
         chosen_tokens = sum(len(group.completions[0]) for group in groups)
@@ -61,7 +58,8 @@ class DPOMethod(PairMethod[DPO]):
             log_odds = per_token - (-per_token.clamp(max=-1e-7).expm1()).log()
             loss = -settings.beta * logsigmoid(log_odds[0::2] - log_odds[1::2])
         else:
-            lead, wrong = margin - settings.simpo_gamma * (settings.loss == "simpo"), settings.label_smoothing
+            lead = margin - settings.simpo_gamma if settings.loss == "simpo" else margin
+            wrong = settings.label_smoothing
             loss = -(1 - wrong) * logsigmoid(lead) - wrong * logsigmoid(-lead)
 
         self.record(batch, logp, mean_logit, reward, margin)

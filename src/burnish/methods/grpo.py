@@ -1,17 +1,18 @@
 """GRPO (Shao et al., 2024), with the choices that DAPO, Dr. GRPO, GSPO and CISPO make differently."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from burnish.config.grpo import GRPO
-from burnish.groups import Batch, Group, completions_of
-from burnish.methods.advantages import all_equal, assign_group_advantages, rewards_of
+from burnish.groups import Batch, Group, all_equal, completions_of, rewards_of
+from burnish.methods.advantages import assign_group_advantages
 from burnish.methods.base.online import OnlineMethod
 from burnish.methods.objectives import clipped_surrogate, clipped_weight, kl_estimate
-from burnish.runtime.models import Models
+from burnish.training.method import Needs
 
 
 class GRPOMethod(OnlineMethod[GRPO]):
@@ -19,12 +20,8 @@ class GRPOMethod(OnlineMethod[GRPO]):
     lr_falls_by: ClassVar[float] = 0.54
 
     @property
-    def uses_reference(self) -> bool:
-        return bool(self.settings.kl_coef)
-
-    def load(self, models: Models) -> None:
-        super().load(models)
-        self.reference = models.reference() if self.uses_reference else None
+    def needs(self) -> Needs:
+        return replace(super().needs, reference=bool(self.settings.kl_coef))
 
     def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
         groups = self.roll_out(draw())
@@ -51,7 +48,7 @@ class GRPOMethod(OnlineMethod[GRPO]):
 
     def loss(self, batch: Batch) -> Tensor:
         settings, advantage = self.settings, batch["advantage"]
-        logp = self.policy.logps(batch, settings.temperature)
+        logp = self.policy.logps(batch)
         log_ratio = self.log_ratio(batch, logp)
         ratio = (log_ratio if settings.ratio_level == "token" else batch.spread(batch.mean(log_ratio))).exp()
         if settings.clipping == "objective":

@@ -1,25 +1,26 @@
 """PPO (Schulman et al., 2017), as Ziegler et al. (2019) apply it to language models."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from burnish.config.rlhf import PPO
-from burnish.data import Renderer
 from burnish.groups import Batch, Group, completions_of
 from burnish.methods.advantages import generalised_advantages, whiten
 from burnish.methods.base.rlhf import RLHFMethod
-from burnish.model import hub
 from burnish.runtime.models import Models
+from burnish.training.method import Needs
 
 VALUE_HEAD_LR = 1e-4
 
 
 class PPOMethod(RLHFMethod[PPO]):
-    def __init__(self, settings: PPO, renderer: Renderer, context: int) -> None:
-        super().__init__(settings, renderer, context)
-        if settings.critic:
-            config = self.check_companion(settings.critic, "critic", "trained")
-            hub.require_one_output(settings.critic, config)
+    @property
+    def needs(self) -> Needs:
+        return replace(
+            super().needs, scorers={"critic": self.settings.critic} if self.settings.critic else {}
+        )
 
     def load(self, models: Models) -> None:
         super().load(models)
@@ -36,9 +37,9 @@ class PPOMethod(RLHFMethod[PPO]):
             self.value_head = models.module("value_head", head, VALUE_HEAD_LR if lr is None else lr)
 
     def logps_and_values(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        states = self.backbone.states(batch)
+        states = self.policy.backbone.states(batch)
         values = self.critic.values(batch) if self.critic else self.value_head(states.float())[:, 0]
-        return self.policy.logps(batch, self.settings.temperature, states), values
+        return self.policy.logps(batch, states=states), values
 
     def collect(self, groups: list[Group]) -> list[Group]:
         def look(batch: Batch) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from burnish.config.offline import RewardModel
-from burnish.data import Renderer, Row
+from burnish.data import Row
 from burnish.data.chat.targets import Marked, exchange_ids, shared_length
 from burnish.data.messages import Prompt
 from burnish.errors import InputError
@@ -21,25 +21,26 @@ class RewardModelMethod(PairMethod[RewardModel]):
     default_lr: ClassVar[float] = 5e-5
     lr_falls_by: ClassVar[float] = 0.54
 
-    def __init__(self, settings: RewardModel, renderer: Renderer, context: int) -> None:
+    @property
+    def max_length(self) -> int:
         # RoBERTa and its kin have more positions than they read tokens, and only the tokenizer says so.
-        super().__init__(settings, renderer, min(context, int(renderer.tokenizer.model_max_length)))
+        return min(super().max_length, int(self.runtime.renderer.tokenizer.model_max_length))
 
     @classmethod
     def load_config(cls, name: str, trust_remote_code: bool) -> Any:
         return hub.require_one_output(name, hub.load_config(name, trust_remote_code=trust_remote_code))
 
     def load(self, models: Models) -> None:
-        self.scorer = models.scorer(self.settings.model)
-        self.backbone = self.scorer.backbone
+        self.scorer = self.runtime.model = models.scorer(self.settings.model)
+        tokenizer = self.runtime.renderer.tokenizer
         # The saved classifier finds a text's last token by this id, which `mark` keeps off the end.
-        self.backbone.config.pad_token_id = self.renderer.tokenizer.pad_token_id
+        self.scorer.backbone.config.pad_token_id = tokenizer.pad_token_id
         if self.settings.raw_prompts:
             # Whoever loads the model would put its template around texts that were trained without it.
-            self.renderer.tokenizer.chat_template = None
+            tokenizer.chat_template = None
 
     def mark(self, prompt: Prompt, reply: Prompt, row: Row) -> Marked:
-        renderer = self.renderer
+        renderer = self.runtime.renderer
         if self.settings.raw_prompts and not (isinstance(prompt, str) and isinstance(reply, str)):
             raise InputError(
                 f"{row.where} holds messages, which need the chat template, and with --raw-prompts the "

@@ -23,7 +23,7 @@ class RLOOMethod(RLHFMethod[RLOO]):
 
     def loss(self, batch: Batch) -> Tensor:
         # The whole completion is one action, with one ratio.
-        log_ratio = self.log_ratio(batch, self.policy.logps(batch, self.settings.temperature))
+        log_ratio = self.log_ratio(batch, self.policy.logps(batch))
         # A token has no loss of its own to weight, so the sampler's weight scales its gradient.
         log_ratio = torch.lerp(log_ratio.detach(), log_ratio, self.sampler_weight(batch))
         return self.policy_loss(batch.sum(log_ratio), batch.per_completion("advantage"))

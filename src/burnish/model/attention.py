@@ -49,13 +49,6 @@ def additive_mask(visible: Tensor) -> Tensor:
     return torch.zeros_like(visible, dtype=torch.float32).masked_fill_(~visible, -torch.inf)
 
 
-def layer_windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window. Some models tell only their mask about it, so the config is the source."""
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
-
-
 def _attend(
     module: nn.Module,
     query: Tensor,

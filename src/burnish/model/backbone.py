@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from burnish.groups import Batch, Completion, Group
-from burnish.model.attention import HOOK, Plan, layer_windows
+from burnish.model import family
+from burnish.model.attention import HOOK, Plan
 from burnish.model.packing import lay_out
 from burnish.model.recompute import recomputing
 from burnish.model.tree import TreePlan
@@ -24,25 +24,22 @@ PROBE_WINDOW = 3
 class Backbone:
     """Token ids in, one state a token out. `body` is a transformers model whose first output is that."""
 
-    def __init__(self, body: Any, compute_dtype: torch.dtype, token_budget: float) -> None:
+    def __init__(self, body: Any, compute_dtype: torch.dtype) -> None:
         self.body = body
-        self.token_budget = token_budget
         self.config = body.config.get_text_config()
         self.device: torch.device = body.device
         self.compute_dtype = compute_dtype
-        # transformers' fused attention leaves soft-capping out.
-        capped = getattr(self.config, "attn_logit_softcapping", None)
-        self._stock_attention = "eager" if capped else body.config._attn_implementation
+        self._stock_attention = family.stock_attention(body.config)
         self._packs_up_to = 0.0
         self._said_padded = False
 
     def admit(self) -> None:
         """Open the fast path, if the config's rules and a numerical self-check both allow it."""
-        obstacle = _obstacle_in(self.config) or self._self_check()
+        obstacle = family.obstacle_to_packing(self.config) or self._self_check()
         if obstacle:
             self.say_padded(obstacle)
         else:
-            self._packs_up_to = _fixed_rope_length(self.config)
+            self._packs_up_to = family.fixed_rope_length(self.config)
 
     def say_padded(self, reason: str) -> None:
         if not self._said_padded:
@@ -77,7 +74,7 @@ class Backbone:
             position_ids=inputs[1:],
             use_cache=False,
             plan=plan,
-            windows=layer_windows(self.config),
+            windows=family.layer_windows(self.config),
         )
         return outputs[0].squeeze(0)
 
@@ -85,23 +82,23 @@ class Backbone:
         """The state that predicts each trainable token: [tokens, features]."""
         with self.autocast():
             if self.packs(longest_sequence(batch.groups)):
-                return self._packed(batch.groups)
-            return self._padded(batch.groups)
+                return self._packed(batch)
+            return self._padded(batch)
 
-    def _packed(self, groups: list[Group]) -> Tensor:
-        tree, places = lay_out(groups)
-        with recomputing(self.body, len(tree.ids), self.token_budget):
+    def _packed(self, batch: Batch) -> Tensor:
+        tree, places = lay_out(batch.groups)
+        with recomputing(self.body, len(tree.ids), batch.token_budget):
             states = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
         return states.index_select(0, torch.tensor(places, device=self.device))
 
-    def _padded(self, groups: list[Group], attention: str | None = None) -> Tensor:
+    def _padded(self, batch: Batch, attention: str | None = None) -> Tensor:
         # Padding on the right comes after every real token, so no kind of causal layer can see it.
         self.use_attention(attention)
-        pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+        pairs = [(group.prompt, completion) for group in batch.groups for completion in group.completions]
         rows = [torch.tensor([*prompt, *each.ids[:-1]], device=self.device) for prompt, each in pairs]
         ids = pad_sequence(rows, batch_first=True)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        with recomputing(self.body, ids.numel(), self.token_budget):
+        with recomputing(self.body, ids.numel(), batch.token_budget):
             states = self.body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
         places = [
             row * ids.shape[1] + len(prompt) - 1 + place
@@ -112,12 +109,13 @@ class Backbone:
 
     @torch.no_grad()
     def _self_check(self) -> str | None:
-        probe = [
+        groups = [
             Group([5, 6, 7, 8, 9], [Completion([10, 11, 12, 13]), Completion([14, 15, 16])]),
             Group([5, 6, 17, 18], [Completion([19, 20]), Completion([21, 22, 23, 24])]),
         ]
+        probe = Batch(groups, self.device)
         try:
-            with _narrow_window(self.config):
+            with family.narrow_window(self.config, PROBE_WINDOW):
                 expected, packed = self._padded(probe, "eager"), self._packed(probe)
         except Exception as error:  # Any model may be given, and any failure means the same.
             return f"its layers do not take packed sequences ({type(error).__name__})"
@@ -135,38 +133,3 @@ def longest_sequence(groups: list[Group]) -> int:
     return max(
         (len(group.prompt) + len(each.ids) for group in groups for each in group.completions), default=0
     )
-
-
-def _obstacle_in(config: Any) -> str | None:
-    """What the self-check's short sequences could miss."""
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
-        return f"it has {' and '.join(sorted(kinds))} layers"
-    if getattr(config, "attn_temperature_tuning", False) or getattr(config, "attention_chunk_size", None):
-        return "its attention depends on a token's place in the row"
-    return None
-
-
-def _fixed_rope_length(config: Any) -> float:
-    """The length up to which a token's rotation does not depend on the longest sequence beside it."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    limits = [torch.inf]
-    for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        if each.get("rope_type") == "longrope":
-            limits.append(each["original_max_position_embeddings"])
-        elif each.get("rope_type") == "dynamic":
-            limits.append(config.max_position_embeddings)
-    return min(limits)
-
-
-@contextlib.contextmanager
-def _narrow_window(config: Any) -> Iterator[None]:
-    window = getattr(config, "sliding_window", None)
-    if not window:
-        yield
-        return
-    config.sliding_window = PROBE_WINDOW
-    try:
-        yield
-    finally:
-        config.sliding_window = window

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish import launcher
 from burnish.errors import InputError
+from burnish.model.family import ROUTER_NAMES
 
 
 def pick_device(name: str) -> torch.device:
@@ -63,7 +64,7 @@ def narrow_frozen_layers(module: nn.Module, dtype: torch.dtype) -> None:
     embeddings = {each.weight for each in module.modules() if isinstance(each, nn.Embedding)}
     for name, layer in module.named_modules():
         # Routers compute in float32 whatever the rest does.
-        is_router = name.rpartition(".")[2] in ("gate", "router")
+        is_router = name.rpartition(".")[2] in ROUTER_NAMES
         if isinstance(layer, nn.Linear | Conv1D) and not is_router:
             weight = layer.weight
             if not weight.requires_grad and weight not in embeddings:

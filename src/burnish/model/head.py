@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from burnish.model.family import logit_scale_and_cap
 from burnish.model.kernel import gradient_so_far, linear, matmul
 from burnish.model.vocabulary import has_adapter
 
@@ -34,11 +35,7 @@ class Head:
         self._shape = (0, 0) if projection is None else tuple(projection.weight.shape)
         self.width: int | None = None
         """How many of the logits count, if not all."""
-        # Granite divides the logits, Cohere multiplies them and Gemma caps them, all outside the layer.
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (
-            getattr(config, "logits_scaling", None) or 1
-        )
-        self._cap = getattr(config, "final_logit_softcapping", None)
+        self._scale, self._cap = logit_scale_and_cap(config)
 
     @property
     def state_size(self) -> int:

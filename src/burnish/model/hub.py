@@ -17,8 +17,7 @@ from transformers.utils.hub import cached_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from burnish.errors import InputError
-
-NO_CONTEXT_LIMIT = 2**31
+from burnish.model.family import is_causal
 
 _CLASSIFIER_HEAD = re.compile(r"\.(score|classifier|classif\w+\.out_proj)\.weight$")
 _moved: ContextVar[tuple[str, str] | None] = ContextVar("moved", default=None)
@@ -111,14 +110,6 @@ def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
     return config
 
 
-def is_causal(config: Any) -> bool:
-    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    brings_its_own = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    # BERT and its kin load as causal models, and then see the very tokens that they predict.
-    sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    return (known or brings_its_own) and not (sees_ahead and not getattr(config, "is_decoder", False))
-
-
 def load_causal_config(name: str, *, trust_remote_code: bool = False) -> Any:
     config = load_config(name, trust_remote_code=trust_remote_code)
     if not is_causal(config):
@@ -138,11 +129,6 @@ def require_one_output(name: str, config: Any) -> Any:
             "Give the model that it was trained from."
         )
     return config
-
-
-def context_of(config: Any) -> int:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    return positions if positions > 0 else NO_CONTEXT_LIMIT
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:

@@ -20,12 +20,10 @@ Context = Callable[[], contextlib.AbstractContextManager[None]]
 class LanguageModel:
     """Wraps a transformers causal LM. It stays in evaluation mode, so dropout is never on."""
 
-    def __init__(
-        self, module: Any, compute_dtype: torch.dtype = torch.float32, token_budget: float = torch.inf
-    ) -> None:
+    def __init__(self, module: Any, compute_dtype: torch.dtype = torch.float32) -> None:
         self.module = module.eval()
         accelerate(module)
-        self.backbone = Backbone(module.base_model, compute_dtype, token_budget)
+        self.backbone = Backbone(module.base_model, compute_dtype)
         projection = module.get_output_embeddings()
         is_linear = isinstance(projection, nn.Linear) or has_adapter(projection)
         self.head = Head(projection if is_linear else None, self.backbone.config)
@@ -33,7 +31,7 @@ class LanguageModel:
         if self._head_is_separable():
             self.backbone.admit()
         else:
-            self.backbone, self.head = Backbone(module, compute_dtype, token_budget), Head(None)
+            self.backbone, self.head = Backbone(module, compute_dtype), Head(None)
             self.backbone.say_padded("its head is more than a linear layer")
 
     @property
@@ -50,9 +48,9 @@ class LanguageModel:
         """Have both models leave out the padding that only one of their vocabularies has."""
         self.head.width = other.head.width = min(each.backbone.config.vocab_size for each in (self, other))
 
-    def logps(self, batch: Batch, temperature: float = 1.0, states: Tensor | None = None) -> Tensor:
+    def logps(self, batch: Batch, temperature: float | None = None, states: Tensor | None = None) -> Tensor:
         """The log-probability of each trainable token, under the distribution that it was sampled from."""
-        support = batch.support
+        support, temperature = batch.support, temperature or batch.temperature
 
         def of_targets(logits: Tensor, tokens: slice) -> Tensor:
             return token_logps(

@@ -8,17 +8,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from burnish.groups import Batch, Completion
 from burnish.model.backbone import Backbone
-from burnish.model.hub import is_causal
+from burnish.model.family import is_causal
 from burnish.model.kernel import accelerate
 
 
 class Scorer:
-    def __init__(
-        self, module: Any, compute_dtype: torch.dtype = torch.float32, token_budget: float = torch.inf
-    ) -> None:
+    def __init__(self, module: Any, compute_dtype: torch.dtype = torch.float32) -> None:
         self.module = module.eval()
         accelerate(module)
-        self.backbone = Backbone(module.base_model, compute_dtype, token_budget)
+        self.backbone = Backbone(module.base_model, compute_dtype)
         self.scores_tokens = is_causal(module.config) and hasattr(module, "score")
         if self.scores_tokens:
             self.backbone.admit()
@@ -38,7 +36,7 @@ class Scorer:
             group.keeping([Completion([*c.ids, 0], [False] * len(c.ids) + [True]) for c in group.completions])
             for group in batch.groups
         ]
-        return self.values(Batch(extended, batch.device))
+        return self.values(Batch(extended, batch.device, batch.token_budget))
 
     def _padded_scores(self, batch: Batch) -> Tensor:
         rows = [batch.tensor(group.prompt + each.ids) for group in batch.groups for each in group.completions]

@@ -81,12 +81,13 @@ class Draft:
         if self._listener:
             self._listener(self._ending.text(self.ids))
 
-    def completion(self) -> Completion:
+    def completion(self, temperature: float) -> Completion:
         logps, entropies = torch.tensor([self._logps, self._entropies], device="cpu")
         return Completion(
             self.ids,
             truncated=not self._ended,
             columns={"sampler_logp": logps, "entropy": entropies},
+            temperature=temperature or 1.0,
             support=self._support or None,
             text=self._ending.text(self.ids),
         )

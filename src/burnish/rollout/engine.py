@@ -7,6 +7,7 @@ import torch
 
 from burnish.data.chat.targets import shared_length
 from burnish.groups import Completion
+from burnish.model.family import declared_end_ids
 from burnish.model.language_model import LanguageModel
 from burnish.model.tree import Path, Tree
 from burnish.rollout.draft import Draft, Ending, Request, Sampling
@@ -33,7 +34,7 @@ class Engine:
     ) -> None:
         self.model = model
         self._backbone = model.backbone
-        self._end_ids = end_ids | _declared_end_ids(model)
+        self._end_ids = end_ids.union(declared_end_ids(model.module))
         self._decode = decode
         self._context = context
         self._cache_bytes = cache_bytes
@@ -54,7 +55,7 @@ class Engine:
                 self._generate_packed(groups, sampling)
             else:
                 generate_padded(self.model, groups, sampling)
-        return [[draft.completion() for draft in group] for group in groups]
+        return [[draft.completion(sampling.temperature) for draft in group] for group in groups]
 
     def _generate_packed(self, groups: list[list[Draft]], sampling: Sampling) -> None:
         # A prompt's last token is decoded with each row, as it is trained with each branch.
@@ -131,12 +132,3 @@ class Engine:
         positions = [len(draft.prompt) - 1 + len(draft.ids) for draft in drafts]
         states = stepper.states([draft.last_id for draft in drafts], positions, plan)
         extend_drafts(drafts, self.model.head.logits(states), sampling)
-
-
-def _declared_end_ids(model: LanguageModel) -> frozenset[int]:
-    declared = (
-        model.module.generation_config.eos_token_id,
-        getattr(model.backbone.config, "eos_token_id", None),
-    )
-    lists = (ids if isinstance(ids, list | tuple) else [ids] for ids in declared if ids is not None)
-    return frozenset(token for ids in lists for token in ids)

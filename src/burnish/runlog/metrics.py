@@ -1,7 +1,9 @@
 """Gathers a step's metrics as sums and counts, so that no figure is a mean of means."""
 
+import contextlib
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 OUR_KEYS = re.compile(
@@ -18,8 +20,8 @@ _OTHERWISE = " otherwise"
 class Metrics:
     """Each method takes a number, a list or a tensor. A key that never gets a value is left out."""
 
-    def __init__(self, tallies: dict[str, list[Any]] | None = None) -> None:
-        self.tallies = tallies or {}
+    def __init__(self) -> None:
+        self.tallies: dict[str, list[Any]] = {}
         """For each key, its kind and its running figures. It is plain JSON."""
 
     def ratio(self, key: str, total: float, count: float) -> None:
@@ -53,6 +55,16 @@ class Metrics:
     def otherwise(self, key: str, value: float) -> None:
         """What the key reads as if it gets no value."""
         self.tallies[f"{key}{_OTHERWISE}"] = ["otherwise", value]
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator["Metrics"]:
+        """What is recorded meanwhile goes to the metrics that this yields, and not to these."""
+        outer, inner = self.tallies, Metrics()
+        self.tallies = inner.tallies
+        try:
+            yield inner
+        finally:
+            self.tallies = outer
 
     def merge(self, other: "Metrics") -> None:
         """As if its values had been given here."""

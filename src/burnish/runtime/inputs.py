@@ -1,26 +1,77 @@
-"""Turns rows into groups, and reports those that cannot be used."""
+"""Takes a run's data from its source to groups, and reports the rows that cannot be used."""
 
 import itertools
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from burnish.data import Row, Table
+from burnish.config.settings import Settings
+from burnish.data import Renderer, Row, Shape, Table, open_table
 from burnish.errors import InputError
 from burnish.groups import Group
-from burnish.training.method import Method, UnusableRow
+from burnish.model.hub import load_tokenizer
+from burnish.rewards import Rewards
+from burnish.runlog.metrics import Metrics
 
 log = logging.getLogger("burnish")
 
 ROWS_CHECKED = 500
 ROWS_NAMED = 5
+COLUMNS_OF_METHODS = ("prompt", "completion", "chosen", "rejected", "messages", "text", "answer")
+
+Survey = Callable[[Iterable[Group], Counter[str]], list[str]]
+
+
+class UnusableRow(Exception):
+    """Raised by `encode` for a row that is skipped and reported. The reason completes "The row ..."."""
+
+    def __init__(self, reason: str, kind: str = "other") -> None:
+        super().__init__(reason)
+        self.kind = kind
+
+
+def renderer_for(settings: Settings) -> Renderer:
+    return Renderer(
+        load_tokenizer(settings.model, trust_remote_code=settings.trust_remote_code),
+        system_prompt=settings.system_prompt,
+        template_args=settings.template_arg,
+        chat_template=settings.chat_template,
+        raw_prompts=settings.raw_prompts,
+    )
+
+
+def read_table(
+    source: Any, settings: Settings, shape: Shape, rewards: Rewards | None, label: str | None = None
+) -> Table:
+    """`label` stands in messages for rows that are in memory."""
+    _require_columns_used(settings, shape, rewards)
+    return open_table(
+        source,
+        shape,
+        renames=settings.column,
+        required=rewards.required_columns if rewards else {},
+        name=None if isinstance(source, str) else label,
+        prompt_template=settings.prompt_template,
+    )
+
+
+def _require_columns_used(settings: Settings, shape: Shape, rewards: Rewards | None) -> None:
+    """A reward may take any column. Without one, a column that no layout has would be lost."""
+    for name, old in settings.column.items():
+        is_field = any(f"{{{each}" in (settings.prompt_template or "") for each in (name, old))
+        if name in COLUMNS_OF_METHODS and not (rewards or is_field or name in shape.columns):
+            raise InputError(f"--column {name}={old} has no effect. {shape.summary}")
+        if name == "prompt" and settings.prompt_template and not is_field:
+            raise InputError(
+                f"--column prompt={old} has no effect, since --prompt-template does not name it."
+            )
 
 
 class Encoder:
-    def __init__(self, method: Method[Any]) -> None:
-        self._method = method
+    def __init__(self, encode: Callable[[Row], Group], metrics: Metrics) -> None:
+        self._encode, self._metrics = encode, metrics
         self._named: set[str] = set()
         self.mean_lengths: list[tuple[float, float]] = []
         """For each table checked, the tokens of a row's prompt and of its answers."""
@@ -30,10 +81,10 @@ class Encoder:
         groups = []
         for serial, row in enumerate(rows, first_serial):
             try:
-                group = self._method.encode(row)
+                group = self._encode(row)
             except (UnusableRow, InputError) as reason:
                 # `check` refuses bad input, but on a sample. A row found only now must not end the run.
-                self._method.metrics.sum("skipped_rows", 1)
+                self._metrics.sum("skipped_rows", 1)
                 unusable = isinstance(reason, UnusableRow)
                 self._name(f"{row.where} is skipped: it {reason}." if unusable else f"Skipped: {reason}")
                 continue
@@ -41,9 +92,9 @@ class Encoder:
             groups.append(group)
         return groups
 
-    def check(self, table: Table) -> str | None:
-        """Encode rows from all over the table, or all in a dry run. Returns what there is to say of them."""
-        stride = 1 if self._method.settings.dry_run else math.ceil(len(table) / ROWS_CHECKED)
+    def check(self, table: Table, survey: Survey | None = None, every_row: bool = False) -> None:
+        """Encode rows from all over the table, and say what there is to say of them."""
+        stride = 1 if every_row else math.ceil(len(table) / ROWS_CHECKED)
         places = range(0, len(table), stride)
         skipped, skips = Counter[str](), list[str]()
         tokens = Counter[str]()
@@ -51,7 +102,7 @@ class Encoder:
         def usable() -> Iterator[Group]:
             for row in map(table.__getitem__, places):
                 try:
-                    group = self._method.encode(row)
+                    group = self._encode(row)
                     answers = sum(len(each.ids) for each in group.completions)
                     tokens.update(rows=1, prompt=len(group.prompt), answers=answers)
                     self.longest_answer = max([self.longest_answer, *map(len, group.completions)])
@@ -63,7 +114,7 @@ class Encoder:
         groups = usable()
         if (first := next(groups, None)) is None:
             raise InputError(f"None of the {len(places)} rows checked can be used. For one, {skips[0]}")
-        findings = self._method.survey(itertools.chain([first], groups), skipped)
+        findings = survey(itertools.chain([first], groups), skipped) if survey else []
         deque(groups, maxlen=0)
         self.mean_lengths.append((tokens["prompt"] / tokens["rows"], tokens["answers"] / tokens["rows"]))
         for message in skips:
@@ -71,7 +122,8 @@ class Encoder:
         if skipped:
             findings.append(f"{skipped.total()} in all are skipped")
         checked = f"{len(places)} rows" if stride == 1 else f"a sample of {len(places)} rows"
-        return f"Of {checked} in {table.name}: {'; '.join(findings)}." if findings else None
+        if findings:
+            log.info("Of %s in %s: %s.", checked, table.name, "; ".join(findings))
 
     def _name(self, message: str) -> None:
         if message not in self._named and len(self._named) < ROWS_NAMED:

@@ -1,6 +1,7 @@
-"""Estimates a run's memory from its models' shapes, and sets the default budgets by it."""
+"""Estimates a run's memory from its models' shapes, sets the default budgets, and says what would fit."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,8 +11,12 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from burnish.model import adapters, head, hub
+from burnish import launcher
+from burnish.config.settings import Settings
+from burnish.model import adapters, family, head, hub
+from burnish.model.device import total_memory
 from burnish.model.kernel import kernel_name
+from burnish.rewards import Rewards
 
 GB = 1e9
 # Python, torch and the tokenizer on a CPU; the driver's context and workspaces elsewhere.
@@ -20,6 +25,8 @@ USABLE_SHARE = 0.85
 # Larger micro-batches are no faster a token.
 CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
+SUGGESTED_RANK = 16
+MOST_SHARDS = 1024
 
 
 @dataclass(frozen=True)
@@ -45,16 +52,15 @@ class Size:
     def of(cls, name: str, trust_remote_code: bool) -> Self:
         whole = hub.load_config(name, trust_remote_code=trust_remote_code)
         is_narrow, config = whole.dtype == torch.bfloat16, whole.get_text_config()
-        auto_class: Any = AutoModelForCausalLM if hub.is_causal(whole) else AutoModelForSequenceClassification
+        auto_class: Any = (
+            AutoModelForCausalLM if family.is_causal(whole) else AutoModelForSequenceClassification
+        )
         with hub.reading(name, "config"), torch.device("meta"):
             model = auto_class.from_config(whole, trust_remote_code=trust_remote_code)
         linear = [each.weight for each in model.base_model.modules() if isinstance(each, nn.Linear | Conv1D)]
         blocks = [_count(each) for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
         parameters = _count(model)
         vocabulary, width = model.get_input_embeddings().weight.shape
-        layers = getattr(config, "num_hidden_layers", 1)
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_size = getattr(config, "head_dim", None) or width // heads
         return cls(
             parameters=parameters,
             in_layers=sum(each.numel() for each in linear),
@@ -62,7 +68,7 @@ class Size:
             expert_edges=sum(
                 len(each) * sum(each.shape[1:]) for each in adapters.fused_experts(model).values()
             ),
-            cached=2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size,
+            cached=family.cached_numbers(config, width),
             vocabulary=vocabulary,
             outside_layers=parameters - sum(blocks),
             largest_layer=max(blocks, default=0),
@@ -78,12 +84,12 @@ class Footprint:
     """The policy first."""
     frozen: list[Size]
     rewards: list[Size]
-    has_reference: bool
     lora_rank: int
     shards: int
     on_cpu: bool
     number_bytes: int
     """Of the arithmetic."""
+    has_reference: bool = False
     is_trained: bool = True
     token_budget: int = 0
     cache_gb: float = 0.0
@@ -92,13 +98,44 @@ class Footprint:
     sampled_tokens: float = math.inf
     """Those that it would cache at once, were there no budget."""
 
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        rewards: Rewards | None,
+        scorers: Iterable[str] = (),
+        frozen: Iterable[str] = (),
+        **use: Any,
+    ) -> Self:
+        """With the budgets that suit the device, where the settings leave them open."""
+
+        def sizes(*names: str) -> list[Size]:
+            return [Size.of(name, settings.trust_remote_code) for name in names]
+
+        device = torch.device(settings.device)
+        footprint = cls(
+            trained=sizes(settings.model, *scorers),
+            frozen=sizes(*frozen),
+            rewards=sizes(*rewards.models.values()) if rewards else [],
+            lora_rank=settings.lora_rank or 0,
+            shards=launcher.count() if settings.shard else 1,
+            on_cpu=device.type == "cpu",
+            number_bytes=getattr(torch, settings.dtype).itemsize,
+            **use,
+        )
+        tokens, cache_gb = footprint.budgets(total_memory(device))
+        return replace(
+            footprint, token_budget=settings.token_budget or tokens, cache_gb=settings.cache_gb or cache_gb
+        )
+
     def standing(self) -> dict[str, float]:
-        frozen = self.frozen + self.trained[:1] * (self.has_reference and not self.lora_rank)
-        narrowed = sum(each.in_layers for each in self.trained) * (4 - self.number_bytes)
-        saved = narrowed if (self.lora_rank or not self.is_trained) and self.shards == 1 else 0
+        has_copy = self.has_reference and not self.lora_rank
+        frozen = [*self.frozen, self.trained[0]] if has_copy else self.frozen
+        weights = 4 * (self._parameters + (self._trainable if self.lora_rank else 0))
+        if (self.lora_rank or not self.is_trained) and self.shards == 1:
+            weights -= sum(each.in_layers for each in self.trained) * (4 - self.number_bytes)
         return {
-            "weights": (4 * (self._parameters + self._trainable * bool(self.lora_rank)) - saved)
-            / self.shards,
+            "weights": weights / self.shards,
             "optimiser": 8 * self._trainable / self.shards,
             "frozen models": sum(map(self._frozen_bytes, frozen))
             + sum(4 * e.parameters - (4 - self.number_bytes) * e.in_layers for e in self.rewards),
@@ -114,14 +151,14 @@ class Footprint:
         return {
             "gradients": 4 * self._trainable / self.shards,
             "activations": tokens * self._token_bytes + 4 * logits,
-            "layers in use": (3 * self.number_bytes + 8) * outside * (self.shards > 1),
+            "layers in use": (3 * self.number_bytes + 8) * outside if self.shards > 1 else 0,
             "narrow copy": self._narrow_copy,
         }
 
     def sampling(self) -> dict[str, float]:
         wanted = self.sampled_tokens * self.trained[0].cached * self.number_bytes
         return {
-            "gathered copy": self.number_bytes * self._parameters * (self.shards > 1),
+            "gathered copy": self.number_bytes * self._parameters if self.shards > 1 else 0,
             "narrow copy": self._narrow_copy,
             "keys and values": min(self.cache_gb * GB, wanted),
         }
@@ -154,7 +191,7 @@ class Footprint:
     @property
     def _narrow_copy(self) -> int:
         """Autocast's, of the weights that train."""
-        return self.number_bytes * self._trainable * (self.number_bytes < 4 and self.shards == 1)
+        return self.number_bytes * self._trainable if self.number_bytes < 4 and self.shards == 1 else 0
 
     @property
     def _token_bytes(self) -> int:
@@ -162,7 +199,38 @@ class Footprint:
 
     def _frozen_bytes(self, size: Size) -> int:
         is_compact = self.on_cpu and size.is_published_narrow and kernel_name() != "torch"
-        return 4 * size.parameters - 2 * size.in_layers * (is_compact or self.number_bytes < 4)
+        return 4 * size.parameters - (2 * size.in_layers if is_compact or self.number_bytes < 4 else 0)
+
+
+def describe(footprint: Footprint, total: float) -> str:
+    parts = {
+        "throughout": footprint.standing(),
+        "while training": footprint.training(),
+        "while sampling": footprint.sampling(),
+    }
+    lines = [f"Memory, estimated: {footprint.peak() / GB:.1f} GB a process, of {total / GB:.1f} GB."]
+    for when, sizes in parts.items():
+        if listed := [f"{name} {size / GB:.2f}" for name, size in sizes.items() if size >= 0.005 * GB]:
+            lines.append(f"  {when:<16}{', '.join(listed)}")
+    return "\n".join(lines)
+
+
+def shortfall(footprint: Footprint, total: float, processes: int) -> str | None:
+    """None if the run fits. Otherwise the changes that would make it."""
+    if footprint.peak() <= total:
+        return None
+    lean = replace(footprint, token_budget=FEWEST_TOKENS, cache_gb=LEAST_CACHE_GB)
+    changes = {f"--token-budget {FEWEST_TOKENS} --cache-gb {LEAST_CACHE_GB}": lean}
+    if not footprint.lora_rank:
+        changes[f"--lora-rank {SUGGESTED_RANK}"] = replace(lean, lora_rank=SUGGESTED_RANK)
+    counts = range(max(processes, 2), MOST_SHARDS)
+    if count := next((each for each in counts if replace(lean, shards=each).peak() <= total), None):
+        changes[f"--shard on {count} devices of this size"] = replace(lean, shards=count)
+    fitting = [f"{way} ({each.peak() / GB:.1f} GB)" for way, each in changes.items() if each.peak() <= total]
+    return (
+        f"The run needs about {footprint.peak() / GB:.1f} GB a process, and there are {total / GB:.1f} GB. "
+        + (f"It would fit with {', or with '.join(fitting)}." if fitting else "Take a smaller model.")
+    )
 
 
 def _count(module: nn.Module) -> int:

@@ -53,13 +53,11 @@ class Models:
         self._checkpoint = checkpoint
         self.device = torch.device(settings.device)
         self._compute_dtype: torch.dtype = getattr(torch, settings.dtype)
-        self._token_budget = settings.token_budget or torch.inf
         self._options: dict[str, Any] = {
             "dtype": torch.float32,
             "trust_remote_code": settings.trust_remote_code,
         }
         self._parts: dict[str, Part] = {}
-        self._backbones: list[Backbone] = []
         self._large: list[nn.Module] = []
         """What is worth sharding. Heads and a method's own modules stay whole, and in float32."""
         self._is_sharded = settings.shard and launcher.count() > 1
@@ -72,7 +70,7 @@ class Models:
             AutoModelForCausalLM, hub.base_of(name) if adapter else name, MAIN, saved or adapter
         )
         make_generation_config_savable(module.generation_config)
-        self._policy = LanguageModel(module, self._compute_dtype, self._token_budget)
+        self._policy = LanguageModel(module, self._compute_dtype)
         self._place(MAIN, self._policy.backbone, module)
         return self._policy
 
@@ -101,7 +99,7 @@ class Models:
         if saved and part == MAIN and self._settings.lora_rank:
             saved = str(Path(saved) / ADAPTER)
         module = self._train(AutoModelForSequenceClassification, name, part, saved, lr, **_SCORER)
-        scorer = Scorer(module, self._compute_dtype, self._token_budget)
+        scorer = Scorer(module, self._compute_dtype)
         self._place(part, scorer.backbone, module.base_model)
         return scorer
 
@@ -141,10 +139,6 @@ class Models:
             for config in getattr(part.module, "peft_config", {}).values():
                 base = config.base_model_name_or_path
                 config.base_model_name_or_path = places.get(base, base)
-
-    def set_token_budget(self, budget: int) -> None:
-        for backbone in self._backbones:
-            backbone.token_budget = budget
 
     def save(self, folder: Path) -> None:
         """The model that the user wants."""
@@ -186,7 +180,6 @@ class Models:
 
     def _place(self, part: str, backbone: Backbone, large: nn.Module) -> None:
         """Models load in main memory, and reach the device only narrowed or, layer by layer, sharded."""
-        self._backbones.append(backbone)
         self._large.append(large)
         backbone.device, module = self.device, self._parts[part].module
         if self._is_sharded:

@@ -1,111 +1,97 @@
 """Has the policy answer prompts, and rewards grade the answers: for training, or only for evaluation."""
 
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from burnish.config.settings import Settings
-from burnish.data import Table
-from burnish.groups import Completion, Group, completions_of
-from burnish.methods.sample_metrics import record_completions, record_scores
+from burnish.config.settings import OnlineSettings
+from burnish.data import Row
+from burnish.groups import Completion, Group, all_equal, completions_of, rewards_of
 from burnish.rewards import Rewards, Sample, Scores
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
-from burnish.runtime.models import Models
-from burnish.training.method import Method
-
-S = TypeVar("S", bound=Settings)
+from burnish.runlog.metrics import OUR_KEYS, Metrics
+from burnish.runlog.samples import record_length_correlation, record_repetition
+from burnish.runtime.inputs import UnusableRow
+from burnish.runtime.runtime import Runtime
 
 TRAINING_NOISE, EVALUATION_NOISE, MINIBATCH_NOISE = range(3)
 _WORST = "worst_reward/"
 
 
-class GradedMethod(Method[S]):
-    def use_rewards(self, settings: Any) -> None:
-        """`settings` has the flags of rewards. Their goals come before any others."""
-        if not settings.reward:
-            return
-        self.rewards = Rewards(
-            settings.reward,
-            settings.reward_weights or None,
-            trust_remote_code=settings.trust_remote_code,
-            workers=settings.reward_workers,
-            timeout=settings.reward_timeout,
-        )
-        self.required_columns = self.rewards.required_columns
-        self.companions["rewards"] = list(self.rewards.models.values())
-        parts = {f"rewards/{name}/mean": weight >= 0 for name, weight in self.rewards.weights.items()}
-        self.goals = {"reward": True} | parts | self.goals
+def sampling_of(settings: OnlineSettings, temperature: float) -> Sampling:
+    return Sampling(
+        settings.max_new_tokens, temperature, settings.top_k or None, settings.top_p, settings.stop
+    )
 
-    def read(self, tables: Iterable[Table]) -> None:
-        if self.rewards:
-            self.rewards.add_labels(row.columns["answer"] for table in tables for row in table)
 
-    def load(self, models: Models) -> None:
-        if self.rewards:
-            self.rewards.start(self.settings.device, self.settings.dtype)
-        super().load(models)
+class Sampler:
+    def __init__(self, runtime: Runtime[Any]) -> None:
+        self.runtime, self._rewards = runtime, runtime.rewards
 
-    def close(self) -> None:
-        if self.rewards:
-            self.rewards.close()
-
-    def recorded_settings(self) -> dict[str, Any]:
-        if not self.rewards:
+    @property
+    def goals(self) -> dict[str, bool]:
+        """The measures that the rewards give, and whether higher is better."""
+        if not self._rewards:
             return {}
-        named = zip(self.rewards.references, self.rewards.names, strict=True)
-        return {"reward": [reference or f"<{name}>" for reference, name in named]}
+        parts = {f"rewards/{name}/mean": weight >= 0 for name, weight in self._rewards.weights.items()}
+        return {"reward": True} | parts
 
-    def sampling(self, temperature: float) -> Sampling:
-        raise NotImplementedError
+    def encode(self, row: Row) -> Group:
+        """The row's prompt, which awaits its answers."""
+        prompt, context = self.runtime.renderer.prompt_ids(row), self.runtime.context
+        if len(prompt) >= context:
+            raise UnusableRow(f"has a prompt of {len(prompt)} tokens, and the model's context is {context}")
+        return Group(prompt, row=row)
 
-    def sample(self, groups: list[Group], samples: int, temperature: float, noise: int) -> None:
-        settings, sampling = self.settings, self.sampling(temperature)
+    def sample(self, groups: list[Group], samples: int, sampling: Sampling, noise: int) -> None:
+        runtime, seed = self.runtime, self.runtime.settings.seed
 
         def generate(share: list[Group]) -> list[list[Completion]]:
-            requests = [Request(each.prompt, samples, (settings.seed, noise, each.serial)) for each in share]
-            return self.engine.generate(requests, sampling)
+            requests = [Request(each.prompt, samples, (seed, noise, each.serial)) for each in share]
+            return runtime.engine.generate(requests, sampling)
 
-        with self.timer.phase("generate"):
-            for share, sampled in self.share_out(
-                groups, generate, tokens_to_come=samples * sampling.max_new_tokens
-            ):
-                for group, completions in zip(share, sampled, strict=True):
-                    group.completions = completions
-        record_completions(self.metrics, completions_of(groups))
+        with runtime.timer.phase("generate"):
+            parts = runtime.share_out(groups, generate, tokens_to_come=samples * sampling.max_new_tokens)
+        for share, sampled in parts:
+            for group, completions in zip(share, sampled, strict=True):
+                group.completions = completions
+        _record_completions(runtime.metrics, completions_of(groups))
 
-    def score(self, groups: list[Group]) -> Scores | None:
-        if not (rewards := self.rewards):
+    def score(self, groups: list[Group], memory: dict[str, Tensor]) -> Scores | None:
+        """`memory` keeps each reward's worst score in training, which a failure then gets."""
+        runtime, rewards = self.runtime, self._rewards
+        if not rewards:
             return None
-        key = (self.settings.seed, *((group.split, group.serial) for group in groups[:1]))
+        key = (runtime.settings.seed, *((group.split, group.serial) for group in groups[:1]))
         places = {each: place for place, each in enumerate(completions_of(groups))}
 
         def score(share: list[Group]) -> Scores:
             samples = []
             for group in share:
                 assert group.row
-                begun = self.renderer.starts_in_reasoning(group.prompt, group.row)
+                begun = runtime.renderer.starts_in_reasoning(group.prompt, group.row)
                 samples += [
                     Sample(group.row.columns, c.text, c.ids, places[c], begun) for c in group.completions
                 ]
-            return rewards.score(samples, self.state, key)
+            return rewards.score(samples, runtime.state, key)
 
-        with self.timer.phase("reward"):
-            parts = self.share_out(groups, score)
+        with runtime.timer.phase("reward"):
+            parts = runtime.share_out(groups, score)
         scores = Scores.joined([([places[c] for c in completions_of(share)], part) for share, part in parts])
-        self._make_failures_worst(scores, rewards, remember=any(group.split == "train" for group in groups))
+        _make_failures_worst(scores, rewards, memory, any(group.split == "train" for group in groups))
         rewards.note_unused(scores)
         for completion, index in places.items():
             completion.reward, completion.failed = scores.total[index], scores.failed[index]
             completion.rewards = {name: values[index] for name, values in scores.by_name.items()}
             completion.extras = {name: values[index] for name, values in scores.extras.items()}
-        record_scores(self.metrics, groups, scores)
+        _record_scores(runtime.metrics, groups, scores)
         return scores
 
     def reward_scores(self, groups: list[Group]) -> dict[str, list[RowScore]]:
         """Each group's part in every goal that rewards give. If all failed, nothing was measured."""
-        if not self.rewards:
+        if not self._rewards:
             return {}
         measured = not all(each.failed for each in completions_of(groups))
 
@@ -114,22 +100,53 @@ class GradedMethod(Method[S]):
             scored = ([value for value in row if measured and value is not None] for row in values)
             return [(sum(row), len(row)) for row in scored]
 
-        return {"reward": rows(None)} | {f"rewards/{name}/mean": rows(name) for name in self.rewards.names}
+        return {"reward": rows(None)} | {f"rewards/{name}/mean": rows(name) for name in self._rewards.names}
 
-    def graded_sample(self, completion: Completion) -> dict[str, Any]:
-        """What samples.jsonl says of the rewards. A score that stands in for a failure is left out."""
-        if not self.rewards:
-            return {}
+
+def sample_row(group: Group, completion: Completion, prompt: Any) -> dict[str, Any]:
+    """What every row of samples.jsonl starts with. A score that stands in for a failure is left out."""
+    assert group.row
+    row = {
+        "row": group.row.index,
+        "prompt": prompt,
+        "completion": completion.text,
+        "length": len(completion),
+        "truncated": completion.truncated,
+    }
+    if completion.failed:
         rewards = completion.rewards | dict.fromkeys(completion.failed)
-        if completion.failed:
-            return {"reward": None, "rewards": rewards, "failed": list(completion.failed)}
-        return {"reward": completion.reward, "rewards": rewards}
+        return row | {"reward": None, "rewards": rewards, "failed": list(completion.failed)}
+    return row | {"reward": completion.reward, "rewards": completion.rewards} if completion.rewards else row
 
-    def _make_failures_worst(self, scores: Scores, rewards: Rewards, remember: bool) -> None:
-        """Left out, a sample would escape its score, and the policy would learn to make the reward fail."""
-        known = {
-            key.removeprefix(_WORST): float(v) for key, v in self.memory.items() if key.startswith(_WORST)
-        }
-        for name, value in scores.fill_failures(rewards.weights, known).items():
-            if value and remember:
-                self.memory[f"{_WORST}{name}"] = torch.tensor(value, dtype=torch.float64, device="cpu")
+
+def _make_failures_worst(scores: Scores, rewards: Rewards, memory: dict[str, Tensor], remember: bool) -> None:
+    """Left out, a sample would escape its score, and the policy would learn to make the reward fail."""
+    known = {key.removeprefix(_WORST): float(v) for key, v in memory.items() if key.startswith(_WORST)}
+    for name, value in scores.fill_failures(rewards.weights, known).items():
+        if value and remember:
+            memory[f"{_WORST}{name}"] = torch.tensor(value, dtype=torch.float64, device="cpu")
+
+
+def _record_completions(metrics: Metrics, completions: list[Completion]) -> None:
+    lengths = [len(each) for each in completions]
+    terminated = [len(each) for each in completions if not each.truncated]
+    for kind in ("min", "mean", "max"):
+        getattr(metrics, kind)(f"completions/{kind}_length", lengths)
+        getattr(metrics, kind)(f"completions/{kind}_terminated_length", terminated)
+        metrics.otherwise(f"completions/{kind}_terminated_length", 0.0)
+    metrics.mean("completions/clipped_ratio", [each.truncated for each in completions])
+    record_repetition(metrics, (each.ids for each in completions))
+    metrics.ratio("entropy", sum(float(each["entropy"].sum()) for each in completions), sum(lengths))
+
+
+def _record_scores(metrics: Metrics, groups: list[Group], scores: Scores) -> None:
+    metrics.mean("reward", scores.total)
+    metrics.std("reward_std", scores.total)
+    metrics.mean("frac_reward_zero_std", [all_equal(rewards_of([group])) for group in groups])
+    record_length_correlation(metrics, ([(len(c), c.reward) for c in g.completions] for g in groups))
+    metrics.sum("reward_failures", scores.failures)
+    for name, values in scores.by_name.items():
+        metrics.mean(f"rewards/{name}/mean", values)
+        metrics.std(f"rewards/{name}/std", values)
+    for name, logged in scores.metrics.items():
+        metrics.mean(f"logged/{name}" if OUR_KEYS.fullmatch(name) else name, logged)

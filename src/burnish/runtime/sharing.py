@@ -6,27 +6,19 @@ normaliser or a metric, is therefore global, and the method knows nothing of pro
 
 import contextlib
 import gc
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from burnish import launcher
 from burnish.distributed import processes
-from burnish.errors import BurnishError
 from burnish.groups import Group, completions_of
 from burnish.runlog.metrics import Metrics
 
-if TYPE_CHECKING:
-    from burnish.training.method import Method
-
-log = logging.getLogger("burnish")
-
 T = TypeVar("T")
-
-SMALLEST_BUDGET = 32
+Interruptible = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 def shares_of(groups: list[Group], count: int, tokens_to_come: int = 0) -> list[list[Group]]:
@@ -54,41 +46,41 @@ class Done(Generic[T]):
 
 @dataclass
 class Sharing:
-    interruptible: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-    on_smaller_budgets: Callable[[], None] = lambda: None
+    metrics: Metrics
+    interruptible: Interruptible = contextlib.nullcontext
     _is_under_way: bool = False
 
     def run(
         self,
-        method: "Method[Any]",
         groups: list[Group],
         work: Callable[[list[Group]], T],
         tokens_to_come: int,
-        in_step: bool,
+        make_room: Callable[[], None] | None,
     ) -> list[tuple[list[Group], T]]:
+        """Work that has no way to `make_room` is done once, in step with the other processes."""
         if self._is_under_way:
             return [(groups, work(groups))]
         shares = shares_of(groups, launcher.count(), tokens_to_come)
         own = shares[launcher.rank()]
-        if in_step:
+        if make_room is None:
             with processes.in_step():
-                mine = self._do(method, own, work)
+                mine = self._do(own, work)
             done = processes.gather(lambda: mine)
         else:
-            done = self._do_until_it_fits(method, own, work)
+            done = self._do_until_it_fits(own, work, make_room)
         for share, each in zip(shares, done, strict=True):
-            method.metrics.merge(each.metrics)
+            self.metrics.merge(each.metrics)
             for completion, columns in zip(completions_of(share), each.columns, strict=True):
                 completion.columns |= columns
         return [(share, each.result) for share, each in zip(shares, done, strict=True)]
 
     def _do_until_it_fits(
-        self, method: "Method[Any]", share: list[Group], work: Callable[[list[Group]], T]
+        self, share: list[Group], work: Callable[[list[Group]], T], make_room: Callable[[], None]
     ) -> list[Done[T]]:
         def attempt() -> Done[T] | None:
             try:
                 with self.interruptible():
-                    return self._do(method, share, work)
+                    return self._do(share, work)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -96,16 +88,16 @@ class Sharing:
 
         while len(done := list(filter(None, processes.gather(attempt)))) < launcher.count():
             gc.collect()
-            self._halve_budgets(method)
+            make_room()
         return done
 
-    def _do(self, method: "Method[Any]", share: list[Group], work: Callable[[list[Group]], T]) -> Done[T]:
+    def _do(self, share: list[Group], work: Callable[[list[Group]], T]) -> Done[T]:
         """Leaves the groups and the metrics as they were, so that the work can be done again."""
         completions = completions_of(share)
         before = [dict(each.columns) for each in completions]
         self._is_under_way = True
         try:
-            with metrics_apart(method) as metrics:
+            with self.metrics.apart() as metrics:
                 result = work(share)
             # Cloned, since a view would be sent with all that it is a view of.
             stored = [
@@ -117,32 +109,6 @@ class Sharing:
             self._is_under_way = False
             for each, old in zip(completions, before, strict=True):
                 each.columns = old
-
-    def _halve_budgets(self, method: "Method[Any]") -> None:
-        tokens, cache_gb = method.settings.token_budget // 2, method.settings.cache_gb / 2
-        if tokens < SMALLEST_BUDGET:
-            raise BurnishError(
-                f"Memory ran out, even with a token budget of {method.settings.token_budget}. "
-                "Free some, or use --lora-rank, --shard or shorter sequences; --dry-run shows what takes it."
-            )
-        log.warning(
-            "Memory ran out after step %d, so the work is done again with --token-budget %d and --cache-gb "
-            "%g. From here on the run is no longer bit-identical to one with the old budgets.",
-            *(method.state.global_step, tokens, cache_gb),
-        )
-        method.set_budgets(tokens, cache_gb)
-        method.metrics.sum("memory_retries", 1)
-        self.on_smaller_budgets()
-
-
-@contextlib.contextmanager
-def metrics_apart(method: "Method[Any]") -> Iterator[Metrics]:
-    """What the method records meanwhile goes here, and not to its own metrics."""
-    outer, method.metrics = method.metrics, Metrics()
-    try:
-        yield method.metrics
-    finally:
-        method.metrics = outer
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -3,26 +3,22 @@
 import logging
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
-
-import torch
 
 from burnish import launcher
 from burnish.config.offline import GradedSettings
 from burnish.config.options import flag, suggestion
 from burnish.config.settings import OnlineSettings, Settings
-from burnish.data import Renderer, Table
+from burnish.data import Table
 from burnish.data.exposure import Exposure
 from burnish.errors import InputError
-from burnish.model.device import claim, pick_device, pick_dtype, total_memory
-from burnish.model.hub import context_of, load_adapter_config, load_tokenizer
+from burnish.model.hub import load_adapter_config, require_one_output
 from burnish.runlog.metrics import eval_key
 from burnish.runtime.inputs import Encoder
 from burnish.runtime.memory import Footprint, Size
+from burnish.runtime.runtime import Runtime
 from burnish.training.method import Method
-from burnish.training.progress import Progress
-from burnish.training.rates import default_rate
 from burnish.training.splits import Splits, open_splits, set_names
 from burnish.training.trackers import require_trackers
 
@@ -30,12 +26,14 @@ log = logging.getLogger("burnish")
 
 # Room for an answer to run longer than any in the data, before it counts as cut off.
 ANSWER_ROOM, SHORTEST_CAP = 2, 16
+SWEPT_PARAMETERS = 135e6
+LORA_FACTOR = 10
+# Published sweeps of LoRA find most runs diverging at three times this.
+HIGHEST_LORA_RATE = 1e-3
 
 
 @dataclass
 class Job:
-    settings: Settings
-    """With nothing left open."""
     method: Method[Any]
     encoder: Encoder
     splits: Splits
@@ -44,6 +42,15 @@ class Job:
     footprint: Footprint
     weights: dict[str, str] = field(default_factory=dict)
     """The digest of each of `models`."""
+
+    @property
+    def runtime(self) -> Runtime[Any]:
+        return self.method.runtime
+
+    @property
+    def settings(self) -> Settings:
+        """With nothing left open."""
+        return self.runtime.settings
 
     @property
     def train(self) -> Table:
@@ -69,81 +76,67 @@ class Job:
         named = {
             role: name for role, name in self.settings if role in ("model", "teacher", "critic") and name
         }
-        graders = self.method.rewards.models if self.method.rewards else {}
+        graders = self.runtime.rewards.models if self.runtime.rewards else {}
         return named | {f"reward {name}": model for name, model in graders.items()}
 
 
-def planned_steps(job: Job, steps_done: int, progress: Progress) -> int:
+def planned_steps(job: Job, steps_done: int, extra_batches: int) -> int:
     """A length in epochs is one in batches, of which a step may draw several. The rest is estimated."""
-    if "steps" in job.settings.model_fields_set or not progress.extra_batches:
+    if "steps" in job.settings.model_fields_set or not extra_batches:
         return job.steps
-    drawn = steps_done + progress.extra_batches
+    drawn = steps_done + extra_batches
     return steps_done + max(math.ceil((job.steps - drawn) * steps_done / drawn), 0)
 
 
 def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure, is_as_given: bool) -> Job:
     """`known` is what the starting weights were trained on. A resumed run's settings are not as given."""
     require_trackers(settings.track)
-    trusted = settings.trust_remote_code
-    config = method_class.load_config(settings.model, trusted)
-    renderer = Renderer(
-        load_tokenizer(settings.model, trust_remote_code=trusted),
-        system_prompt=settings.system_prompt,
-        template_args=settings.template_arg,
-        chat_template=settings.chat_template,
-        raw_prompts=settings.raw_prompts,
-    )
-    method = method_class(settings, renderer, context_of(config))
-    best, higher_is_better = _best_metric(settings.best, set_names(settings), method.goals)
-    splits = open_splits(settings, method, known, is_as_given)
-    method.read(splits.sources.values())
-    method.settings = settings.settled(
-        best=best, eval=splits.eval, **_settle(settings, method, len(splits.train))
-    )
+    runtime = Runtime.open(settings, method_class.load_config(settings.model, settings.trust_remote_code))
+    method = method_class(runtime)
+    for role, name in method.needs.frozen.items():
+        runtime.admit(name, role)
+    for role, name in method.needs.scorers.items():
+        require_one_output(name, runtime.admit(name, role))
+    best, higher_is_better = _best_metric(settings.best, set_names(settings), method.needs.goals)
+    splits = open_splits(runtime, method.shape, known, is_as_given)
+    if runtime.rewards:
+        runtime.rewards.add_labels(row.columns["answer"] for each in splits.sources.values() for row in each)
+    runtime.settle(best=best, eval=splits.eval, **_settle(settings, method, len(splits.train)))
 
-    encoder = Encoder(method)
+    encoder = Encoder(method.encode, runtime.metrics)
     for table in (splits.train, *splits.held_out.values()):
-        if survey := encoder.check(table):
-            log.info("%s", survey)
+        encoder.check(table, method.survey, every_row=settings.dry_run)
     if isinstance(settings, GradedSettings) and settings.reward and not settings.max_new_tokens:
-        cap = max(ANSWER_ROOM * encoder.longest_answer, SHORTEST_CAP)
-        method.settings = method.settings.settled(max_new_tokens=cap)
-    footprint = _footprint(method, encoder.mean_lengths[0])
-    return Job(method.settings, method, encoder, splits, higher_is_better, footprint)
+        runtime.settle(max_new_tokens=max(ANSWER_ROOM * encoder.longest_answer, SHORTEST_CAP))
+    return Job(method, encoder, splits, higher_is_better, _footprint(method, *encoder.mean_lengths[0]))
 
 
-def _footprint(method: Method[Any], lengths: tuple[float, float]) -> Footprint:
-    settings, (prompt, answers) = method.settings, lengths
-    device, companions = torch.device(settings.device), method.companions
+def default_rate(method: Method[Any], parameters: int, is_lora: bool) -> float:
+    """For a run that is given none. docs/performance.md has the sweep behind it."""
+    rate = method.default_lr * (LORA_FACTOR if is_lora else 1)
+    if not method.lr_falls_by:
+        return float(f"{rate:.12g}")
+    rate *= min(SWEPT_PARAMETERS / parameters, 1) ** method.lr_falls_by
+    return float(f"{min(rate, HIGHEST_LORA_RATE):.2g}")
 
-    def sizes(*names: str) -> list[Size]:
-        return [Size.of(name, settings.trust_remote_code) for name in names]
 
+def _footprint(method: Method[Any], prompt: float, answers: float) -> Footprint:
+    settings, needs = method.settings, method.needs
     is_online = isinstance(settings, OnlineSettings)
     answers = settings.group_size * settings.max_new_tokens if is_online else answers
     tokens = math.ceil(settings.batch_size / launcher.count()) * (prompt + answers)
-    footprint = Footprint(
-        trained=sizes(settings.model, *companions["trained"]),
-        frozen=sizes(*companions["frozen"]),
-        rewards=sizes(*companions["rewards"]),
-        is_trained=method.trains,
-        has_reference=method.uses_reference,
-        lora_rank=settings.lora_rank,
-        shards=launcher.count() if settings.shard else 1,
-        on_cpu=device.type == "cpu",
-        number_bytes=getattr(torch, settings.dtype).itemsize,
+    return Footprint.of(
+        settings,
+        method.runtime.rewards,
+        scorers=needs.scorers.values(),
+        frozen=needs.frozen.values(),
+        has_reference=needs.reference,
         step_tokens=tokens,
-        sampled_tokens=tokens * is_online,
-    )
-    token_budget, cache_gb = footprint.budgets(total_memory(device))
-    return replace(
-        footprint, token_budget=settings.token_budget or token_budget, cache_gb=settings.cache_gb or cache_gb
+        sampled_tokens=tokens if is_online else 0,
     )
 
 
 def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any]:
-    device = pick_device(settings.device)
-    claim(device)
     steps = settings.steps or math.ceil((settings.epochs or 1) * math.ceil(rows / settings.batch_size))
     if settings.warmup_steps >= steps:
         log.warning("The run's %d steps all lie within --warmup-steps, so it never reaches --lr.", steps)
@@ -151,13 +144,8 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
     if (lr := settings.lr) is None:
         parameters = Size.of(settings.model, settings.trust_remote_code).parameters
         lr = default_rate(method, parameters, bool(lora["lora_rank"]))
-    return lora | {
-        "steps": steps,
-        "lr": lr,
-        "eval_every": settings.eval_every or max(10, math.ceil(steps / 5)),
-        "device": str(device),
-        "dtype": pick_dtype(settings.dtype, device),
-    }
+    eval_every = settings.eval_every or max(10, math.ceil(steps / 5))
+    return lora | {"steps": steps, "lr": lr, "eval_every": eval_every}
 
 
 def _lora(settings: Settings) -> dict[str, Any]:

@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from dataclasses import replace
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,31 +21,31 @@ from burnish.errors import BurnishError, InputError
 from burnish.model.device import keep_freed_memory, total_memory
 from burnish.runlog.lock import locked
 from burnish.runlog.run import MODELS, Run, config_path, require_unused
+from burnish.runtime.memory import describe, shortfall
 from burnish.runtime.models import Models
-from burnish.seeding import seeded
-from burnish.training.dry_run import dry_run
-from burnish.training.fitting import describe, shortfall
 from burnish.training.job import Job, planned_steps, prepare
 from burnish.training.loop import Trainer
 from burnish.training.method import Method
-from burnish.training.reporting import reported
 from burnish.training.saving.checkpoint import Checkpoint, last_whole, set_aside
 from burnish.training.saving.resuming import checked_digests, digests_of, require_same_job, review_changes
+from burnish.training.verdict import reported
 
 log = logging.getLogger("burnish")
 
 MethodClass = type[Method[Any]]
 
+DRY_RUN_ROWS = 2
+
 
 def preview(settings: Settings, method: MethodClass) -> Preview:
     with processes.joined():
-        job = prepared(settings, method, inherited_by(settings.model))
+        job = _prepared(settings, method, inherited_by(settings.model))
         memory = describe(job.footprint, _total_memory(job))
         if problem := _shortfall(job):
             log.info("%s", memory)
             raise BurnishError(problem)
         with _loaded(job):
-            return dry_run(job, memory)
+            return _dry_run(job, memory)
 
 
 def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
@@ -59,7 +58,7 @@ def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
             return _go_on(
                 _with_kept_models(settings, recorded).settled(**budgets), method, display, is_restart=True
             )
-        job = prepared(settings, method, inherited_by(settings.model))
+        job = _prepared(settings, method, inherited_by(settings.model))
         with processes.entered_by_first(locked(run)):
             # Another run may have come and gone since the first look.
             processes.first(lambda: require_unused(run))
@@ -82,7 +81,7 @@ def _go_on(
 ) -> Summary:
     run = Run(settings.out)
     with processes.entered_by_first(locked(run)):
-        job = prepared(
+        job = _prepared(
             settings, method, processes.first(lambda: recorded_exposure(run)), is_as_given=is_restart
         )
         if is_restart:
@@ -92,9 +91,8 @@ def _go_on(
         if start:
             processes.gather(lambda: review_changes(job, start, allow_changed_data))
             done = start.state.global_step
-            more = " That is the planned end; --steps N goes further." * (
-                done == planned_steps(job, done, start.progress)
-            )
+            is_over = done == planned_steps(job, done, start.progress.extra_batches)
+            more = " That is the planned end; --steps N goes further." if is_over else ""
             log.info("Going on from step %d.%s", done, more)
         elif processes.first(run.final.exists) and not damaged:
             raise InputError(
@@ -120,19 +118,29 @@ def _train(job: Job, models: Models, display: Display, start: Checkpoint | None 
     return reported(Run(job.settings.out), Trainer(job, models, display, start).train)
 
 
-def prepared(settings: Settings, method: MethodClass, known: Exposure, is_as_given: bool = True) -> Job:
-    """Every process reads the data itself, and they must all have read the same."""
-    jobs: list[Job] = []
+def _prepared(settings: Settings, method: MethodClass, known: Exposure, is_as_given: bool = True) -> Job:
+    job = processes.everywhere(lambda: prepare(settings, method, known, is_as_given))
+    job.runtime.agree_on(job.fingerprints, job.footprint)
+    return job
 
-    def read() -> tuple[dict[str, str], int, float]:
-        jobs.append(prepare(settings, method, known, is_as_given))
-        return jobs[0].fingerprints, jobs[0].footprint.token_budget, jobs[0].footprint.cache_gb
 
-    fingerprints, token_budgets, caches = zip(*processes.gather(read), strict=True)
-    if other := next((rank for rank, each in enumerate(fingerprints) if each != fingerprints[0]), None):
-        raise InputError(f"Process {other} has other data than process 0. Give every machine the same files.")
-    jobs[0].method.set_budgets(min(token_budgets), min(caches))
-    return replace(jobs[0], settings=jobs[0].method.settings)
+@torch.no_grad()
+def _dry_run(job: Job, memory: str) -> Preview:
+    """Takes a few rows through all of a step but the update, and shows what the model would see."""
+    method, tokenizer = job.method, job.runtime.renderer.tokenizer
+    usable = (job.encoder.encode([row], "train", serial) for serial, row in enumerate(job.train))
+    drawn = [groups[0] for _, groups in zip(range(DRY_RUN_ROWS), filter(None, usable), strict=False)]
+    groups = method.collect(method.roll_out(drawn))
+    losses = [float(method.loss(batch).sum()) for batch in job.runtime.batches(groups, method.whole_groups)]
+    problem = None
+    if failures := method.metrics.result().get("reward_failures"):
+        problem = f"Rewards failed on {failures:.0f} of these samples. Mend that before you train."
+    elif not groups or not method.count(groups):
+        problem = "None of these samples counts in the loss: each is unscored or masked."
+    elif not math.isfinite(sum(losses)):
+        problem = "The loss on these samples is not finite."
+    samples = [sample for group in drawn for sample in method.samples([group])]
+    return Preview(str(tokenizer.decode(drawn[0].prompt)), len(drawn[0].prompt), samples, memory, problem)
 
 
 def _total_memory(job: Job) -> float:
@@ -144,10 +152,9 @@ def _shortfall(job: Job) -> str | None:
     return next(filter(None, found), None)
 
 
-@contextlib.contextmanager
-def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
+def _loaded(job: Job, start: Checkpoint | None = None) -> contextlib.AbstractContextManager[Models]:
     settings, count = job.settings, launcher.count()
-    spread = f", {'sharded over' if settings.shard else 'in'} {count} processes" * (count > 1)
+    spread = f", {'sharded over' if settings.shard else 'in'} {count} processes" if count > 1 else ""
     log.info(
         "%s on %s: %d steps of %d rows from %d, on %s in %s%s.",
         *(settings.method or type(job.method).__name__, settings.model, job.steps, settings.batch_size),
@@ -168,9 +175,4 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
         log.warning("%s", problem)
     if job.footprint.shards == 1:  # FSDP's buffers come and go, and would leave a kept heap full of holes.
         keep_freed_memory()
-    models = Models(settings, start.folder if start else None, job.method.renderer)
-    with contextlib.closing(job.method):
-        with seeded(settings.seed):
-            processes.gather(lambda: job.method.load(models))
-        models.shard()
-        yield models
+    return job.runtime.loaded(job.method.load, start.folder if start else None)

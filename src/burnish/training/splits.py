@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from burnish.config.settings import Settings
-from burnish.data import Table, open_table, split_holdout
+from burnish.data import Shape, Table, split_holdout
 from burnish.data.exposure import Exposure
 from burnish.errors import InputError
-from burnish.training.method import Method
+from burnish.runtime.inputs import read_table
+from burnish.runtime.runtime import Runtime
 
 log = logging.getLogger("burnish")
 
 HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
-COLUMNS_OF_METHODS = ("prompt", "completion", "chosen", "rejected", "messages", "text", "answer")
 
 
 @dataclass(frozen=True)
@@ -52,19 +52,12 @@ def set_names(settings: Settings) -> list[str]:
     return [*settings.eval, name]
 
 
-def open_splits(settings: Settings, method: Method[Any], known: Exposure, may_pick_split: bool) -> Splits:
+def open_splits(runtime: Runtime[Any], shape: Shape, known: Exposure, may_pick_split: bool) -> Splits:
     """`known` is what the weights that the run starts from have been trained on."""
-    _require_columns_used(settings, method)
+    settings = runtime.settings
 
     def read(source: Any, label: str | None) -> Table:
-        return open_table(
-            source,
-            method.shape,
-            renames=settings.column,
-            required=method.required_columns,
-            name=None if isinstance(source, str) else label,
-            prompt_template=settings.prompt_template,
-        )
+        return read_table(source, settings, shape, runtime.rewards, label)
 
     given, data = dict(settings.eval), read(settings.data, None)
     train, set_aside = (
@@ -104,15 +97,3 @@ def _without_trained(table: Table, exposure: Exposure) -> Table | None:
             *(len(table) - len(unseen), len(table), table.name, table[first].where),
         )
     return unseen or None
-
-
-def _require_columns_used(settings: Settings, method: Method[Any]) -> None:
-    """A reward may take any column. Without one, a column that no layout has would be lost."""
-    for name, old in settings.column.items():
-        is_field = any(f"{{{each}" in (settings.prompt_template or "") for each in (name, old))
-        if name in COLUMNS_OF_METHODS and not (method.rewards or is_field or name in method.shape.columns):
-            raise InputError(f"--column {name}={old} has no effect. {method.shape.summary}")
-        if name == "prompt" and settings.prompt_template and not is_field:
-            raise InputError(
-                f"--column prompt={old} has no effect, since --prompt-template does not name it."
-            )

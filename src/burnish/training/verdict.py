@@ -1,19 +1,27 @@
-"""Puts together what a run says at its end."""
+"""What a run leaves at its end: the closing summary and the report."""
 
+import logging
 import shlex
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from burnish.config.offline import GradedSettings
 from burnish.data import prompt_text
 from burnish.display.summary import Outcome, Summary
 from burnish.display.text import never_applied
-from burnish.doctor.diagnosis import examine
+from burnish.distributed import processes
+from burnish.doctor.diagnosis import diagnose, examine
+from burnish.errors import BurnishError
 from burnish.runlog.reading import log_of_rows
 from burnish.runlog.recognise import SIGNS
 from burnish.runlog.run import Run, metrics_path
 from burnish.training.job import Job
-from burnish.training.progress import Progress, Result
+from burnish.training.saving.checkpoint import Progress, Result
 
+log = logging.getLogger("burnish")
+
+REPORT = "report.html"
 COUNTED_TROUBLES = {
     "reward_failures": "Samples that got the worst score because a reward failed: {}.",
     "skipped_rows": "Rows skipped because they could not be used: {}.",
@@ -38,7 +46,7 @@ INDIRECT = {
 
 
 def summarise(job: Job, run: Run, progress: Progress) -> Summary:
-    state = job.method.state
+    state = job.runtime.state
     outcomes = [_outcome(job, name, progress) for name in progress.latest]
     paths = {"model": run.final}
     if state.best_global_step not in (None, state.global_step):
@@ -50,11 +58,11 @@ def summarise(job: Job, run: Run, progress: Progress) -> Summary:
 
 def _outcome(job: Job, name: str, progress: Progress) -> Outcome:
     before, after = progress.before.get(name, Result([])), progress.latest[name]
-    rewards, (goal, higher) = job.method.rewards, next(iter(job.method.goals.items()))
+    rewards, (goal, higher) = job.runtime.rewards, next(iter(job.method.needs.goals.items()))
     parts = [
-        Outcome(each, job.method.goals[key], before.others.get(key, []), after.others.get(key, []))
+        Outcome(each, job.method.needs.goals[key], before.others.get(key, []), after.others.get(key, []))
         for each in (rewards.names if rewards else ())
-        if (key := f"rewards/{each}/mean") in job.method.goals
+        if (key := f"rewards/{each}/mean") in job.method.needs.goals
     ]
     words, note = INDIRECT.get(goal, (("Better", "Worse"), ""))
     if note and isinstance(job.settings, GradedSettings):
@@ -81,12 +89,12 @@ def _outcome(job: Job, name: str, progress: Progress) -> Outcome:
 
 
 def _doctor(job: Job, run: Run) -> list[str]:
-    state = job.method.state
-    log = log_of_rows(state.log_history, state.max_steps)
-    log.best_step, log.best_metric = state.best_global_step, state.best_metric
+    state = job.runtime.state
+    rows = log_of_rows(state.log_history, state.max_steps)
+    rows.best_step, rows.best_metric = state.best_global_step, state.best_metric
     if job.settings.method in SIGNS:
-        log.method = job.settings.method
-    diagnosis = examine(log)
+        rows.method = job.settings.method
+    diagnosis = examine(rows)
     lines = [f"  {each.severity}: {each.id}. {each.evidence}" for each in diagnosis.findings]
     more = [f"  For what to change: burnish doctor {shlex.quote(str(run.folder))}"] if lines else []
     return [f"Doctor: {diagnosis.verdict}", *lines, *more]
@@ -104,14 +112,41 @@ def _example(progress: Progress) -> dict[str, str]:
 
 
 def _remarks(job: Job, progress: Progress) -> list[str]:
-    state, remarks = job.method.state, []
+    state, remarks = job.runtime.state, []
     if progress.steps_with_gradient < state.global_step / 2:
         count = f"Only {progress.steps_with_gradient} of {state.global_step} steps had a gradient."
         remarks.append(f"{count} {job.method.no_gradient_advice}")
     for key, remark in COUNTED_TROUBLES.items():
         if total := sum(row.get(key, 0) for row in state.log_history):
             remarks.append(remark.format(round(total)))
-    for name in job.method.rewards.names if job.method.rewards else ():
+    for name in job.runtime.rewards.names if job.runtime.rewards else ():
         if not any(key.endswith(f"rewards/{name}/mean") for row in state.log_history for key in row):
             remarks.append(never_applied(name))
     return remarks
+
+
+def reported(run: Run, train: Callable[[], Summary]) -> Summary:
+    """A run that is stopped by a signal gets none: whoever sent it is waiting."""
+    try:
+        summary = train()
+    except BurnishError:
+        if page := leave_report(run):
+            log.info("The report of the steps so far is %s", page)
+        raise
+    page = leave_report(run)
+    return replace(summary, paths=summary.paths | {"report": page}) if page else summary
+
+
+def leave_report(run: Run) -> Path | None:
+    if not processes.is_first():
+        return None
+    try:
+        if not (metrics_path(run).is_file() and metrics_path(run).stat().st_size):
+            return None
+        from burnish.doctor.report.page import write_report
+
+        write_report([diagnose(run)], run.folder / REPORT)
+    except Exception as error:  # The weights are saved, and no fault in a report may hide that.
+        log.warning("The run has no report: %s", error if isinstance(error, BurnishError) else repr(error))
+        return None
+    return run.folder / REPORT

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from burnish.config.offline import GradedSettings, OfflineSettings
-from burnish.data import TARGETS, Renderer, Row, Shape
+from burnish.data import TARGETS, Row, Shape
 from burnish.data.answers import question_of
 from burnish.data.chat.targets import Marked, mark_reply, mark_text, mark_turns, shared_length
 from burnish.data.messages import CellError, Prompt, is_trained, reply
@@ -14,8 +14,10 @@ from burnish.errors import InputError
 from burnish.groups import Batch, Completion, Group
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
-from burnish.runtime.sampling import EVALUATION_NOISE, GradedMethod
-from burnish.training.method import UnusableRow, sample_row
+from burnish.runtime.inputs import UnusableRow
+from burnish.runtime.runtime import Runtime
+from burnish.runtime.sampling import EVALUATION_NOISE, sample_row
+from burnish.training.method import Method, Needs
 
 S = TypeVar("S", bound=OfflineSettings)
 
@@ -24,7 +26,7 @@ ANSWERED_ROWS = 4
 ANSWER_TOKENS = 64
 
 
-class OfflineMethod(GradedMethod[S]):
+class OfflineMethod(Method[S]):
     """A method whose groups hold a row's answers, with only the assistant's tokens trainable."""
 
     Settings: ClassVar[type[OfflineSettings]] = OfflineSettings
@@ -32,14 +34,18 @@ class OfflineMethod(GradedMethod[S]):
     whole_groups: ClassVar[bool] = True
     own_goals: ClassVar[dict[str, bool]] = {"loss": False}
 
-    def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
-        super().__init__(settings, renderer, context)
-        self.max_length = min(context, settings.max_length or context)
-        self.goals = dict(self.own_goals)
+    def __init__(self, runtime: Runtime[S]) -> None:
+        super().__init__(runtime)
         self._answers: list[Group] = []
         """The policy's own answers to the held-out rows that were graded last."""
-        if isinstance(settings, GradedSettings):
-            self.use_rewards(settings)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(self._sampler.goals | self.own_goals)
+
+    @property
+    def max_length(self) -> int:
+        return min(self.runtime.context, self.settings.max_length or self.runtime.context)
 
     def encode(self, row: Row) -> Group:
         columns = row.columns
@@ -52,12 +58,12 @@ class OfflineMethod(GradedMethod[S]):
                     f"{row.where} has a 'completion' that is no part of its 'messages', which end in "
                     "a reply of their own. Keep one of them, as with --column other=completion."
                 )
-            sequences = mark_turns(self.renderer, chat, row)
+            sequences = mark_turns(self.runtime.renderer, chat, row)
         elif (prompt := chat or columns.get("prompt")) and completion is not None:
             require_text(columns, "completion")
-            sequences = mark_reply(self.renderer, prompt, _checked_reply(completion, row), row)
+            sequences = mark_reply(self.runtime.renderer, prompt, _checked_reply(completion, row), row)
         else:
-            sequences = [mark_text(self.renderer, "", columns["text"], row)]
+            sequences = [mark_text(self.runtime.renderer, "", columns["text"], row)]
         if not any(any(each.trainable) for each in sequences):
             raise UnusableRow("has no assistant turn to learn from")
         return self.as_group(sequences, row)
@@ -77,7 +83,7 @@ class OfflineMethod(GradedMethod[S]):
             for each in kept
         ]
         group = Group(kept[0].ids[:start], completions, row)
-        if self.rewards:
+        if self.runtime.rewards:
             self.question(group)  # A row that cannot be asked is found before training.
         return group
 
@@ -99,12 +105,13 @@ class OfflineMethod(GradedMethod[S]):
             (float(group.completions[0].columns["group_loss"]), self.count([group])) for group in groups
         ]
         self.metrics.ratio("loss", sum(total for total, _ in scores), sum(count for _, count in scores))
-        if not self.rewards:
+        if not self.runtime.rewards:
             return {"loss": scores}
         self._answers = [self.question(group) for group in groups]
-        self.sample(self._answers, 1, 0.0, EVALUATION_NOISE)
-        self.score(self._answers)
-        return {"loss": scores} | self.reward_scores(self._answers)
+        assert isinstance(self.settings, GradedSettings) and self.settings.max_new_tokens
+        self._sampler.sample(self._answers, 1, Sampling(self.settings.max_new_tokens, 0.0), EVALUATION_NOISE)
+        self._sampler.score(self._answers, self.memory)
+        return {"loss": scores} | self._sampler.reward_scores(self._answers)
 
     def question(self, group: Group) -> Group:
         """The group's row, as a prompt that awaits the row's last reply."""
@@ -115,34 +122,25 @@ class OfflineMethod(GradedMethod[S]):
         )
         if not row.columns["prompt"]:
             raise InputError(f"{row.where} has no prompt for --reward to grade an answer to. Drop --reward.")
-        prompt = self.renderer.prompt_ids(row)
-        if len(prompt) >= self.context:
-            raise UnusableRow(
-                f"has a prompt of {len(prompt)} tokens, and the model's context is {self.context}"
-            )
-        return Group(prompt, [], row, group.serial, group.split)
-
-    def sampling(self, temperature: float) -> Sampling:
-        assert isinstance(self.settings, GradedSettings) and self.settings.max_new_tokens
-        return Sampling(self.settings.max_new_tokens, temperature)
+        return replace(self._sampler.encode(row), serial=group.serial, split=group.split)
 
     def samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
         """The model's answers to a few held-out prompts; of a training step, its first row as trained."""
         if not groups or groups[0].split == "train":
             yield from self.given_samples(groups[:1])
             return
-        if self.rewards:
+        if self.runtime.rewards:
             for group in self._answers:
                 assert group.row
                 (each,) = group.completions
-                yield sample_row(group, each, group.row.columns["prompt"]) | self.graded_sample(each)
+                yield sample_row(group, each, group.row.columns["prompt"])
             return
 
         def answer(share: list[Group]) -> list[list[Completion]]:
             requests = [Request(group.prompt, 1, ()) for group in share]
-            return self.engine.generate(requests, Sampling(ANSWER_TOKENS, temperature=0))
+            return self.runtime.engine.generate(requests, Sampling(ANSWER_TOKENS, temperature=0))
 
-        parts = self.share_out(groups[:ANSWERED_ROWS], answer)
+        parts = self.runtime.share_out(groups[:ANSWERED_ROWS], answer)
         answers = {group: each for share, found in parts for group, (each,) in zip(share, found, strict=True)}
         for group in groups[:ANSWERED_ROWS]:
             yield sample_row(group, answers[group], self.shown_prompt(group))
@@ -150,7 +148,7 @@ class OfflineMethod(GradedMethod[S]):
     def given_samples(self, groups: list[Group]) -> Iterator[dict[str, Any]]:
         for group in groups:
             for each in group.completions:
-                each.text = self.renderer.decode([each.ids[place] for place in each.scored])
+                each.text = self.runtime.renderer.decode([each.ids[place] for place in each.scored])
                 yield sample_row(group, each, self.shown_prompt(group)) | {"given": True}
 
     def shown_prompt(self, group: Group) -> Any:
@@ -161,7 +159,7 @@ class OfflineMethod(GradedMethod[S]):
         if "messages" in self.shape.columns and (turns := columns.get("messages")):
             answered = next((n for n, turn in enumerate(turns) if n and is_trained(turn)), None)
             return turns[:answered]
-        return columns.get("prompt") or self.renderer.decode(group.prompt)
+        return columns.get("prompt") or self.runtime.renderer.decode(group.prompt)
 
 
 def require_text(columns: dict[str, Any], name: str) -> None:

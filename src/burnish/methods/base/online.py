@@ -9,23 +9,27 @@ import torch
 from torch import Tensor
 
 from burnish.config.settings import OnlineSettings
-from burnish.data import Renderer, Row
+from burnish.data import Row
 from burnish.errors import BurnishError
-from burnish.groups import Batch, Group
-from burnish.methods.minibatches import minibatches_of
+from burnish.groups import Batch, Group, completions_of
 from burnish.model.language_model import LanguageModel
 from burnish.rewards import Scores
-from burnish.rollout import Sampling
 from burnish.runlog.estimate import RowScore
-from burnish.runtime.sampling import EVALUATION_NOISE, MINIBATCH_NOISE, TRAINING_NOISE, GradedMethod
-from burnish.training.method import UnusableRow, sample_row
+from burnish.runtime.sampling import (
+    EVALUATION_NOISE,
+    MINIBATCH_NOISE,
+    TRAINING_NOISE,
+    sample_row,
+    sampling_of,
+)
+from burnish.training.method import Method
 
 S = TypeVar("S", bound=OnlineSettings)
 
 MAX_FAILING_BATCHES = 3
 
 
-class OnlineMethod(GradedMethod[S]):
+class OnlineMethod(Method[S]):
     """A method whose groups hold the policy's own samples, each with its `reward`."""
 
     Settings: ClassVar[type[OnlineSettings]] = OnlineSettings
@@ -35,27 +39,14 @@ class OnlineMethod(GradedMethod[S]):
         "too easy or cut off by --max-new-tokens; then try a larger --group-size."
     )
 
-    def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
-        super().__init__(settings, renderer, context)
-        self.goals = {}
-        self.use_rewards(settings)
-
-    def recorded_settings(self) -> dict[str, Any]:
-        # A task has become the data, the held-out set and the reward.
-        return super().recorded_settings() | {"task": None}
-
     def encode(self, row: Row) -> Group:
-        prompt = self.renderer.prompt_ids(row)
-        if len(prompt) >= self.context:
-            raise UnusableRow(
-                f"has a prompt of {len(prompt)} tokens, and the model's context is {self.context}"
-            )
-        return Group(prompt)
+        return self._sampler.encode(row)
 
     def roll_out(self, groups: list[Group]) -> list[Group]:
         """Sample and score. Returns the groups without the completions that got no score."""
-        self.sample(groups, self.settings.group_size, self.settings.temperature, TRAINING_NOISE)
-        scores = self.score(groups)
+        sampling = sampling_of(self.settings, self.settings.temperature)
+        self._sampler.sample(groups, self.settings.group_size, sampling, TRAINING_NOISE)
+        scores = self._sampler.score(groups, self.memory)
         if scores is None:
             return groups
         self._halt_if_rewards_keep_failing(scores)
@@ -67,15 +58,10 @@ class OnlineMethod(GradedMethod[S]):
 
     def evaluate(self, groups: list[Group]) -> dict[str, list[RowScore]]:
         # Every evaluation has the same noise, so that a change in the score is a change in the model.
-        self.sample(groups, self.settings.eval_samples, self.settings.eval_temperature, EVALUATION_NOISE)
-        self.score(groups)
-        return self.reward_scores(groups)
-
-    def sampling(self, temperature: float) -> Sampling:
-        settings = self.settings
-        return Sampling(
-            settings.max_new_tokens, temperature, settings.top_k or None, settings.top_p, settings.stop
-        )
+        sampling = sampling_of(self.settings, self.settings.eval_temperature)
+        self._sampler.sample(groups, self.settings.eval_samples, sampling, EVALUATION_NOISE)
+        self._sampler.score(groups, self.memory)
+        return self._sampler.reward_scores(groups)
 
     def add_logps(
         self,
@@ -88,14 +74,14 @@ class OnlineMethod(GradedMethod[S]):
         """Store a frozen model's log-probabilities of the sampled tokens."""
 
         def fill(batch: Batch) -> None:
-            batch[column] = model.logps(batch, temperature or self.settings.temperature)
+            batch[column] = model.logps(batch, temperature)
 
         self.annotate(groups, fill, phase)
 
     @torch.no_grad()
     def add_old_logps(self, groups: list[Group]) -> None:
         def fill(batch: Batch) -> None:
-            self.set_old_logps(batch, self.policy.logps(batch, self.settings.temperature))
+            self.set_old_logps(batch, self.policy.logps(batch))
 
         self.annotate(groups, fill, "forward_backward")
 
@@ -132,18 +118,18 @@ class OnlineMethod(GradedMethod[S]):
         return logp - batch["old_logp"]
 
     def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
-        settings = self.settings
+        settings, step = self.settings, self.runtime.state.global_step
         self.metrics.mean("frac_groups_skipped", [not group.has_gradient for group in groups])
         groups = [group for group in groups if group.completions]
         for number in range(settings.passes):
-            order = np.random.default_rng([settings.seed, MINIBATCH_NOISE, self.state.global_step, number])
+            order = np.random.default_rng([settings.seed, MINIBATCH_NOISE, step, number])
             parts = minibatches_of(groups, settings.minibatches, order)
             # The first update sees the sampling weights itself. The later ones must look now.
             later = (group for part in parts[1:] for group in part if group.has_gradient)
             self.add_old_logps([group for group in later if "old_logp" not in group.completions[0].columns])
             for part in parts:
                 if skipped := [group for group in part if not group.has_gradient]:
-                    self.record_skipped(Batch(skipped, self.backbone.device))
+                    self.record_skipped(Batch(skipped, self.policy.backbone.device))
                 yield part
 
     def record_skipped(self, batch: Batch) -> None:
@@ -154,7 +140,6 @@ class OnlineMethod(GradedMethod[S]):
             assert group.row
             for each in group.completions:
                 yield sample_row(group, each, group.row.columns["prompt"]) | {
-                    **self.graded_sample(each),
                     "advantage": float(each["advantage"].mean()) if "advantage" in each.columns else None,
                     **({"extra": each.extras} if each.extras else {}),
                 }
@@ -163,8 +148,24 @@ class OnlineMethod(GradedMethod[S]):
         failing = scores.failures > len(scores.total) / 2
         streak = int(self.memory.get("failing_batches", 0)) + 1 if failing else 0
         self.memory["failing_batches"] = torch.tensor(streak, device="cpu")
-        if streak >= min(MAX_FAILING_BATCHES, self.state.max_steps or MAX_FAILING_BATCHES):
+        if streak >= min(MAX_FAILING_BATCHES, self.runtime.state.max_steps or MAX_FAILING_BATCHES):
             raise BurnishError(
                 f"Rewards failed on most samples of {streak} batches in a row. "
                 f"{str(scores.first_failure).rstrip('.')}. Mend the reward."
             )
+
+
+def minibatches_of(groups: list[Group], parts: int, order: np.random.Generator) -> list[list[Group]]:
+    """Minibatches of equal size. Groups are shuffled whole, so that most still share their prompt."""
+    if parts == 1:
+        return [groups]
+    shuffled, total = [groups[index] for index in order.permutation(len(groups))], len(completions_of(groups))
+    minibatches: list[list[Group]] = [[] for _ in range(parts)]
+    seen = 0
+    for group in shuffled:
+        places = [(seen + index) * parts // total for index in range(len(group.completions))]
+        for part in dict.fromkeys(places):
+            kept = [each for each, place in zip(group.completions, places, strict=True) if place == part]
+            minibatches[part].append(group.keeping(kept))
+        seen += len(places)
+    return minibatches

@@ -15,7 +15,7 @@ from burnish.errors import InputError
 from burnish.groups import Batch, Group
 from burnish.methods.base.offline import OfflineMethod, require_text
 from burnish.runlog.estimate import RowScore
-from burnish.training.method import UnusableRow
+from burnish.runtime.inputs import UnusableRow
 
 S = TypeVar("S", bound=OfflineSettings)
 
@@ -45,8 +45,8 @@ class PairMethod(OfflineMethod[S]):
 
     def mark(self, prompt: Prompt, reply: Prompt, row: Row) -> Marked:
         if is_plain_text(row):
-            return mark_text(self.renderer, str(prompt), str(reply), row)
-        sequences = mark_reply(self.renderer, prompt, reply, row)
+            return mark_text(self.runtime.renderer, str(prompt), str(reply), row)
+        sequences = mark_reply(self.runtime.renderer, prompt, reply, row)
         if len(sequences) != 1:
             many = "several assistant turns that the chat template rewrites"
             raise UnusableRow(f"has a side with {many if sequences else 'no assistant turn'}")

@@ -1,5 +1,6 @@
 """What PPO and RLOO share: a score with the KL subtracted from it, and the logs of classic RLHF."""
 
+from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from burnish.groups import Group, completions_of
 from burnish.methods.base.online import OnlineMethod
 from burnish.methods.objectives import clipped_surrogate
 from burnish.runtime.models import Models
+from burnish.training.method import Needs
 
 S = TypeVar("S", bound=RLHFSettings)
 
@@ -23,12 +25,11 @@ class RLHFMethod(OnlineMethod[S]):
     shown: ClassVar[dict[str, str]] = OnlineMethod.shown | {"kl": "objective/kl"}
 
     @property
-    def uses_reference(self) -> bool:
-        return bool(self.settings.kl_coef)
+    def needs(self) -> Needs:
+        return replace(super().needs, reference=bool(self.settings.kl_coef))
 
     def load(self, models: Models) -> None:
         super().load(models)
-        self.reference = models.reference() if self.uses_reference else None
         self.memory["kl_factor"] = torch.tensor(1.0, dtype=torch.float64, device="cpu")
 
     def assign_token_rewards(self, groups: list[Group]) -> None:
@@ -39,7 +40,7 @@ class RLHFMethod(OnlineMethod[S]):
             self.add_logps(groups, "reference_logp", self.reference)
         for each in completions:
             assert each.reward is not None
-            score = each.reward - self.settings.missing_eos_penalty * each.truncated
+            score = each.reward - (self.settings.missing_eos_penalty if each.truncated else 0)
             rewards = torch.zeros(len(each), dtype=torch.float64, device="cpu")
             if self.reference:
                 kl = each["old_logp"] - each["reference_logp"]

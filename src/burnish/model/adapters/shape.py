@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.errors import InputError
 from burnish.model import hub, vocabulary
+from burnish.model.family import ROUTER_NAMES
 
 # Their kernels read the weight of `out_proj` and never call the layer, so peft refuses to adapt it.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -103,7 +104,7 @@ def _linear_layers(module: Any) -> list[str]:
 def _is_router(module: nn.Module, name: str) -> bool:
     """Whether the layer is, or is part of, a gate that stands beside experts."""
     parts = name.split(".")
-    blocks = (".".join(parts[:place]) for place, part in enumerate(parts) if part in ("gate", "router"))
+    blocks = (".".join(parts[:place]) for place, part in enumerate(parts) if part in ROUTER_NAMES)
     return any(
         "expert" in f"{inner} {type(layer).__name__}".lower()
         for block in blocks

@@ -7,9 +7,10 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -17,13 +18,61 @@ from torch import Tensor
 from burnish.config.recipe import FORMAT
 from burnish.distributed import processes
 from burnish.distributed.slices import whole_pieces
+from burnish.runlog.estimate import RowScore
 from burnish.runlog.files import recover, remove
 from burnish.runlog.manifest import find_damage, foreign_files, write_manifest
 from burnish.runlog.run import CONFIG, PROGRESS, RESUME, STATE, Run, checkpoint_path, checkpoints
 from burnish.runlog.state import TrainerState
-from burnish.training.progress import Progress
 
 log = logging.getLogger("burnish")
+
+
+@dataclass
+class Result:
+    """One evaluation of one set."""
+
+    scores: list[RowScore]
+    """In the method's first goal."""
+    example: dict[str, Any] = field(default_factory=dict)
+    others: dict[str, list[RowScore]] = field(default_factory=dict)
+    """In its other goals."""
+    failures: int = 0
+
+
+@dataclass
+class Progress:
+    """How far a run has come, beyond trainer_state.json. A new field needs a default, for stored runs."""
+
+    rows_drawn: int = 0
+    extra_batches: int = 0
+    """Drawn beyond one a step."""
+    seconds: float = 0.0
+    processes: int = 1
+    steps_with_gradient: int = 0
+    evaluated_step: int | None = None
+    compared_from: int = 0
+    """The step of `before`."""
+    has_unlogged_change: bool = False
+    """Of the measure. The log's next row says so."""
+    before: dict[str, Result] = field(default_factory=dict)
+    latest: dict[str, Result] = field(default_factory=dict)
+    unlogged_metrics: dict[str, list[Any]] = field(default_factory=dict)
+    samples_bytes: int = 0
+    """The length of samples.jsonl at this point."""
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of the data, by split."""
+    measure: dict[str, str] = field(default_factory=dict)
+    """A digest of each reward and of the chat template."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: bytes) -> Self:
+        values = json.loads(text)
+        for key in ("before", "latest"):
+            values[key] = {name: Result(**result) for name, result in values[key].items()}
+        return cls(**values)
 
 
 @dataclass
@@ -71,7 +120,8 @@ def last_whole(run: Run) -> tuple[Checkpoint | None, list[Path]]:
         best = checkpoint_path(run, state.best_global_step) if state.best_global_step else folder
         if best != folder and (damage := find_damage(best) if best.exists() else "it is gone"):
             log.warning("%s no longer counts as the best checkpoint: %s.", best, damage)
-            damaged += [best] * best.exists()
+            if best.exists():
+                damaged.append(best)
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         return Checkpoint(folder, state, progress), damaged
     return None, damaged

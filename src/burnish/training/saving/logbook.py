@@ -15,22 +15,14 @@ from burnish import launcher
 from burnish.config.recipe import to_toml
 from burnish.config.recorded import is_unnamed, relocated
 from burnish.config.references import reference_to
+from burnish.config.settings import OnlineSettings
 from burnish.config.trust import remember
 from burnish.data import absolute_source
 from burnish.data.exposure import Exposure
 from burnish.distributed import processes
 from burnish.model.hub import absolute
 from burnish.runlog.files import appearing, explained_writing, keep_users_files, sync, write_atomically
-from burnish.runlog.run import (
-    DATA,
-    STATE,
-    Run,
-    append_lines,
-    config_path,
-    metrics_path,
-    samples_path,
-)
-from burnish.runlog.state import TrainerState
+from burnish.runlog.run import DATA, STATE, Run, append_lines, config_path, metrics_path, samples_path
 from burnish.training.job import Job
 from burnish.training.saving import borrowed
 from burnish.training.trackers import Trackers
@@ -40,20 +32,21 @@ T = TypeVar("T")
 PATHS = ("model", "teacher", "critic", "out", "chat_template")
 
 
-class Record:
-    def __init__(self, job: Job, state: TrainerState) -> None:
+class Logbook:
+    def __init__(self, job: Job) -> None:
         self.run = Run(job.settings.out)
         self.config = config_text(job)
         """What config.toml held at the start. The file may be edited meanwhile, for a later resume."""
         self._job = job
-        self._state = state
+        self._state = job.runtime.state
         self._trackers = Trackers()
 
     @property
     def how_to_resume(self) -> str:
         config, folder = tomllib.loads(self.config), str(self.run.folder)
-        again = ["reward=[...]"] * any(map(is_unnamed, config.get("reward", [])))
-        again += [f"method={config['method'][1:-1]}"] * is_unnamed(config["method"])
+        again = ["reward=[...]"] if any(map(is_unnamed, config.get("reward", []))) else []
+        if is_unnamed(config["method"]):
+            again.append(f"method={config['method'][1:-1]}")
         if again:
             return f"burnish.resume({folder!r}, {', '.join(again)})"
         return f"{launcher.command()} resume {shlex.quote(folder)}"
@@ -140,7 +133,7 @@ class Record:
 
     def _exposure(self, rows_drawn: int) -> Exposure:
         job = self._job
-        labels = job.method.rewards.labels if job.method.rewards else []
+        labels = job.runtime.rewards.labels if job.runtime.rewards else []
         return replace(job.splits.exposure.after(job.train, rows_drawn, job.settings.seed), labels=labels)
 
     def _copy_rows_in_memory(self) -> None:
@@ -158,7 +151,11 @@ def config_text(job: Job) -> str:
     files = {name: absolute_source(source) for name, source in _given(job).items() if isinstance(source, str)}
     files |= {name: str(path.resolve()) for name, path in _copies(job).items()}
     changes |= {"data": files[None], "eval": {name: files[name] for name in settings.eval}}
-    changes |= job.method.recorded_settings()
+    if rewards := job.runtime.rewards:
+        named = zip(rewards.references, rewards.names, strict=True)
+        changes["reward"] = [reference or f"<{name}>" for reference, name in named]
+    if isinstance(settings, OnlineSettings):
+        changes["task"] = None  # It has become the data, the held-out set and the reward.
     method = settings.method or reference_to(own) or f"<{own.__name__}>"
     return to_toml(method, settings, relocated(changes, kept_models(job)), job.weights)
 

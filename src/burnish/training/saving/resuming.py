@@ -48,7 +48,7 @@ def checked_digests(job: Job, run: Run, start: Checkpoint | None) -> dict[str, s
     """Refuses other weights than the run has read so far, wherever it would go on to read them."""
     then = read_recipe(config_path(run)).weights if start else {}
     # A checkpoint holds these whole, unless they are the base of an adapter or the reference.
-    whole = {"critic"} if job.method.uses_reference else {"model", "critic"}
+    whole = {"critic"} if job.method.needs.reference else {"model", "critic"}
     unread = set() if job.settings.lora_rank else whole & then.keys()
     now = {role: then[role] if role in unread else digest_of(name) for role, name in job.models.items()}
     for role in now.keys() & {"model", "teacher", "critic"}:
@@ -58,7 +58,7 @@ def checked_digests(job: Job, run: Run, start: Checkpoint | None) -> dict[str, s
 
 def measure_of(job: Job) -> dict[str, str]:
     """What the scores depend on, beyond the settings and the data."""
-    rewards, template = job.method.rewards, str(job.method.renderer.tokenizer.chat_template)
+    rewards, template = job.runtime.rewards, str(job.runtime.renderer.tokenizer.chat_template)
     versions = rewards.versions if rewards else {}
     graders = {
         f"the reward '{name}'": each + job.weights.get(f"reward {name}", "")
@@ -142,7 +142,7 @@ def _review_settings(then: dict[str, Any], now: dict[str, Any]) -> None:
 
 def _review_length(job: Job, start: Checkpoint) -> None:
     settings, done, planned = job.settings, start.state.global_step, start.state.max_steps
-    steps = planned_steps(job, done, start.progress)
+    steps = planned_steps(job, done, start.progress.extra_batches)
     if steps < done:
         raise InputError(f"The run has made {done} steps already. Give --steps {done} or more.")
     if steps != planned:

@@ -11,16 +11,14 @@ from burnish.runlog.run import RESUME, checkpoint_path
 from burnish.runtime.models import Models
 from burnish.training.job import Job
 from burnish.training.optimizer import Optimizer
-from burnish.training.progress import Progress
-from burnish.training.saving.checkpoint import Checkpoint, prune
-from burnish.training.saving.logbook import Record
+from burnish.training.saving.checkpoint import Checkpoint, Progress, prune
+from burnish.training.saving.logbook import Logbook
 
 
 class Saver:
-    def __init__(self, job: Job, models: Models, optimizer: Optimizer, record: Record) -> None:
-        self._settings, self._state = job.settings, job.method.state
-        self._tokenizer = job.method.renderer.tokenizer
-        self._models, self._optimizer, self._record = models, optimizer, record
+    def __init__(self, job: Job, models: Models, optimizer: Optimizer, logbook: Logbook) -> None:
+        self._runtime, self._state = job.runtime, job.runtime.state
+        self._models, self._optimizer, self._logbook = models, optimizer, logbook
         self._saved_at = time.monotonic()
         self.saved_step = self._state.global_step
         self.proven_step = 0
@@ -31,7 +29,7 @@ class Saver:
         return self._state.global_step > self.saved_step
 
     def is_due(self) -> bool:
-        state, settings = self._state, self._settings
+        state, settings = self._state, self._runtime.settings
         overdue = processes.first(lambda: time.monotonic() - self._saved_at > settings.save_minutes * 60)
         planned = state.global_step == state.max_steps or state.global_step % settings.save_every == 0
         return self.is_behind and (overdue or planned)
@@ -39,33 +37,35 @@ class Saver:
     def checkpoint(self, progress: Progress, memory: dict[str, Tensor]) -> None:
         if not self._optimizer.is_finite():
             raise Diverged("The weights are not finite, so they are not saved. Lower lr in config.toml.")
-        record, step = self._record, self._state.global_step
-        record.note_trained(progress.rows_drawn)
-        with record.new_folder(checkpoint_path(record.run, step)) as folder:
-            progress.samples_bytes = record.sync_samples()
+        logbook, step = self._logbook, self._state.global_step
+        logbook.note_trained(progress.rows_drawn)
+        with logbook.new_folder(checkpoint_path(logbook.run, step)) as folder:
+            progress.samples_bytes = logbook.sync_samples()
             self._save_model(folder)
             processes.first((folder / RESUME).mkdir)
             self._models.save_others(folder)
             checkpoint = Checkpoint(folder, self._state, progress)
-            checkpoint.write(record.config, optimizer=self._optimizer.state(), method=memory)
+            checkpoint.write(logbook.config, optimizer=self._optimizer.state(), method=memory)
         self.saved_step, self._saved_at = step, time.monotonic()
-        record.write_state()
+        logbook.write_state()
 
     def prune(self) -> None:
         """For when the latest checkpoint has shown that it can be trained on."""
         if self.proven_step < self.saved_step:
-            self.proven_step, record = self.saved_step, self._record
-            record.write(lambda: prune(record.run, self._settings.keep, self._state.best_global_step))
+            self.proven_step, logbook = self.saved_step, self._logbook
+            logbook.write(
+                lambda: prune(logbook.run, self._runtime.settings.keep, self._state.best_global_step)
+            )
 
     def final(self) -> None:
-        with self._record.new_folder(self._record.run.final) as folder:
+        with self._logbook.new_folder(self._logbook.run.final) as folder:
             self._save_model(folder)
-        self._record.write_state()
+        self._logbook.write_state()
 
     def way_on(self) -> str:
         saved = f"Step {self.saved_step} is saved." if self.saved_step else "No step is saved."
-        return f"{saved} To go on: {self._record.how_to_resume}"
+        return f"{saved} To go on: {self._logbook.how_to_resume}"
 
     def _save_model(self, folder: Path) -> None:
         self._models.save(folder)
-        processes.first(lambda: self._tokenizer.save_pretrained(folder))
+        processes.first(lambda: self._runtime.renderer.tokenizer.save_pretrained(folder))

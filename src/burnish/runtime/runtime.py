@@ -1,0 +1,182 @@
+"""The one owner of what a method is lent: the settings, the model, the rewards, the engine and the clock."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
+
+from burnish.config.offline import GradedSettings
+from burnish.config.settings import OnlineSettings, Settings
+from burnish.data import Renderer
+from burnish.distributed import processes
+from burnish.errors import BurnishError, InputError
+from burnish.groups import Batch, Group
+from burnish.model import family, hub
+from burnish.model.backbone import longest_sequence
+from burnish.model.device import claim, pick_device, pick_dtype
+from burnish.model.language_model import LanguageModel
+from burnish.model.packing import micro_batches
+from burnish.model.scorer import Scorer
+from burnish.rewards import Rewards
+from burnish.rollout import Engine
+from burnish.runlog.metrics import Metrics
+from burnish.runlog.state import TrainerState
+from burnish.runtime.inputs import renderer_for
+from burnish.runtime.memory import Footprint
+from burnish.runtime.models import Models
+from burnish.runtime.sharing import Interruptible, Sharing
+from burnish.runtime.timer import Timer
+from burnish.seeding import seeded
+
+log = logging.getLogger("burnish")
+
+S = TypeVar("S", bound=Settings)
+T = TypeVar("T")
+
+SMALLEST_BUDGET = 32
+
+
+class Runtime(Generic[S]):
+    model: LanguageModel | Scorer
+    """The one that is trained, or sampled from, once it is loaded."""
+
+    def __init__(self, settings: S, renderer: Renderer, context: int) -> None:
+        """Checks the rewards, and loads no weights."""
+        self.settings = settings
+        """The only settled copy. Budgets are read from here at each use, since they may shrink."""
+        self.renderer = renderer
+        self.context = context
+        self.rewards = _rewards_of(settings)
+        self.metrics, self.timer, self.state = Metrics(), Timer(), TrainerState()
+        self._sharing = Sharing(self.metrics)
+        self._on_smaller_budgets: Callable[[], None] = lambda: None
+
+    @classmethod
+    def open(cls, settings: S, config: Any) -> Self:
+        """For the model with this config, on this machine's device."""
+        device = pick_device(settings.device)
+        claim(device)
+        settings = settings.settled(device=str(device), dtype=pick_dtype(settings.dtype, device))
+        return cls(settings, renderer_for(settings), family.context_of(config))
+
+    def settle(self, **values: Any) -> None:
+        self.settings = self.settings.settled(**values)
+        vars(self).pop("engine", None)
+
+    def restore(self, state: TrainerState, tallies: dict[str, list[Any]]) -> None:
+        vars(self.state).update(vars(state))
+        self.metrics.tallies = tallies
+
+    def admit(self, name: str, role: str) -> Any:
+        """Make sure that another model can read the policy's token ids. Returns its config."""
+        trusted = self.settings.trust_remote_code
+        config = hub.load_causal_config(name, trust_remote_code=trusted)
+        hub.require_same_tokens(
+            hub.load_tokenizer(name, trust_remote_code=trusted), self.renderer.tokenizer, role
+        )
+        self.context = min(self.context, family.context_of(config))
+        return config
+
+    def agree_on(self, fingerprints: dict[str, str], footprint: Footprint) -> None:
+        """Every process reads the data itself. All must have read the same, and take the least budgets."""
+        own = fingerprints, footprint.token_budget, footprint.cache_gb
+        read, token_budgets, caches = zip(*processes.gather(lambda: own), strict=True)
+        if other := next((rank for rank, each in enumerate(read) if each != read[0]), None):
+            raise InputError(
+                f"Process {other} has other data than process 0. Give every machine the same files."
+            )
+        self.settle(token_budget=min(token_budgets), cache_gb=min(caches))
+
+    @contextlib.contextmanager
+    def loaded(self, load: Callable[[Models], None], checkpoint: Path | None = None) -> Iterator[Models]:
+        """Meanwhile the rewards run. `load` takes the models that it wants, and sets `model`."""
+        models = Models(self.settings, checkpoint, self.renderer)
+        with contextlib.closing(self.rewards) if self.rewards else contextlib.nullcontext():
+            with seeded(self.settings.seed):
+                processes.gather(lambda: self._start(load, models))
+            models.shard()
+            yield models
+
+    @contextlib.contextmanager
+    def supervised(
+        self, interruptible: Interruptible, on_smaller_budgets: Callable[[], None]
+    ) -> Iterator[None]:
+        """Both are dropped afterwards, since a cycle with their owner would keep the weights in memory."""
+        outer = self._sharing, self._on_smaller_budgets
+        self._sharing, self._on_smaller_budgets = Sharing(self.metrics, interruptible), on_smaller_budgets
+        try:
+            yield
+        finally:
+            self._sharing, self._on_smaller_budgets = outer
+
+    @cached_property
+    def engine(self) -> Engine:
+        assert isinstance(self.model, LanguageModel) and self.settings.cache_gb and self.settings.token_budget
+        return Engine(
+            self.model,
+            end_ids=self.renderer.end_ids,
+            decode=self.renderer.decode,
+            context=self.context,
+            cache_bytes=int(self.settings.cache_gb * 1e9),
+            token_budget=self.settings.token_budget,
+        )
+
+    def batches(self, groups: list[Group], whole_groups: bool) -> Iterator[Batch]:
+        """The groups in micro-batches under the token budget."""
+        backbone, budget = self.model.backbone, self.settings.token_budget
+        assert budget
+        padded = not backbone.packs(longest_sequence(groups))
+        for part in micro_batches(groups, budget, whole_groups=whole_groups, padded=padded):
+            yield Batch(part, backbone.device, budget)
+
+    def share_out(
+        self,
+        groups: list[Group],
+        work: Callable[[list[Group]], T],
+        *,
+        tokens_to_come: int = 0,
+        in_step: bool = False,
+    ) -> list[tuple[list[Group], T]]:
+        """Each process's share of the groups, with what `work` made of it there.
+
+        The columns that `work` stores and the metrics that it records reach every process. Shares are even
+        in tokens, counting `tokens_to_come` for each group. Work that is `in_step` holds collectives, so
+        it is neither interrupted nor tried again.
+        """
+        return self._sharing.run(groups, work, tokens_to_come, None if in_step else self._halve_budgets)
+
+    def _start(self, load: Callable[[Models], None], models: Models) -> None:
+        if self.rewards:
+            self.rewards.start(self.settings.device, self.settings.dtype)
+        load(models)
+
+    def _halve_budgets(self) -> None:
+        assert self.settings.token_budget and self.settings.cache_gb
+        tokens, cache_gb = self.settings.token_budget // 2, self.settings.cache_gb / 2
+        if tokens < SMALLEST_BUDGET:
+            raise BurnishError(
+                f"Memory ran out, even with a token budget of {self.settings.token_budget}. "
+                "Free some, or use --lora-rank, --shard or shorter sequences; --dry-run shows what takes it."
+            )
+        log.warning(
+            "Memory ran out after step %d, so the work is done again with --token-budget %d and --cache-gb "
+            "%g. From here on the run is no longer bit-identical to one with the old budgets.",
+            *(self.state.global_step, tokens, cache_gb),
+        )
+        self.settle(token_budget=tokens, cache_gb=cache_gb)
+        self.metrics.sum("memory_retries", 1)
+        self._on_smaller_budgets()
+
+
+def _rewards_of(settings: Settings) -> Rewards | None:
+    if not (isinstance(settings, OnlineSettings | GradedSettings) and settings.reward):
+        return None
+    return Rewards(
+        settings.reward,
+        settings.reward_weights or None,
+        trust_remote_code=settings.trust_remote_code,
+        workers=settings.reward_workers,
+        timeout=settings.reward_timeout,
+    )
