@@ -14,7 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.data import PROMPTS, TARGETS, jsonscan, open_table
+from burnish.data import PROMPTS, TARGETS, open_table
+from burnish.data.formats import jsonscan
 from burnish.errors import InputError
 
 ROWS = [{"prompt": "Café, or tea?", "answer": "007"}, {"prompt": 'Say "hi"\ntwice', "answer": "1.50"}]

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from burnish.data import gym
-from burnish.data.files import READERS, reader_for
-from burnish.data.hub import read_data_set
+from burnish.data.formats import gym
+from burnish.data.formats.arrow import without_padding
+from burnish.data.formats.data_sets import read_data_set
+from burnish.data.formats.readers import READERS, reader_for
+from burnish.data.formats.stream import Records, Stream
 from burnish.data.limits import too_deep
-from burnish.data.padding import without_padding
-from burnish.data.stream import Records, Stream
 from burnish.errors import InputError
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]

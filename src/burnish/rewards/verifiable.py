@@ -5,7 +5,7 @@ import threading
 from decimal import Decimal
 from typing import Any
 
-from burnish.data.gym import task_of
+from burnish.data.formats.gym import task_of
 from burnish.extras import import_extra
 from burnish.rewards.builtin import expected_answer, final_answer, is_blank, stated_result
 

@@ -12,9 +12,9 @@ from burnish.data.chat.endings import Endings, find_endings
 from burnish.data.chat.reasoning import MARKS, is_unfinished, opens_reasoning
 from burnish.data.chat.template import ANOTHER_TEMPLATE, MARK, QUESTION, Template, Unrenderable, tool_name
 from burnish.data.chat.turns import prompt_for
+from burnish.data.formats.opening import open_text
 from burnish.data.messages import Message, Prompt
 from burnish.data.table import Row
-from burnish.data.textfile import open_text
 from burnish.errors import InputError
 
 if TYPE_CHECKING:

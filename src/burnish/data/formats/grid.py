@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from burnish.data.columns import count_named
+from burnish.data.formats.stream import Records
 from burnish.data.limits import check_columns
-from burnish.data.stream import Records
 from burnish.errors import InputError
 
 logger = logging.getLogger("burnish")

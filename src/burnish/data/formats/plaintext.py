@@ -8,10 +8,10 @@ from itertools import chain
 from pathlib import Path
 
 from burnish.data.columns import count_named
-from burnish.data.delimited import read_csv
-from burnish.data.jsonl import read_jsonl
-from burnish.data.stream import Records, Stream
-from burnish.data.textfile import lines_of, open_text
+from burnish.data.formats.delimited import read_csv
+from burnish.data.formats.json_rows import read_jsonl
+from burnish.data.formats.opening import lines_of, open_text
+from burnish.data.formats.stream import Records, Stream
 
 logger = logging.getLogger("burnish")
 

@@ -1,7 +1,9 @@
 """Reads the table in an xlsx workbook. Every cell becomes text, as it would in a CSV file."""
 
+import re
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing
 from functools import cache
@@ -9,20 +11,30 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from burnish.data.cellformats import as_typed, is_shown_as_read
 from burnish.data.columns import listed
-from burnish.data.grid import HEADER_SEARCH_ROWS, Header, leave_out_title, possible_headers, records
-from burnish.data.hidden import Hidden, find_hidden
+from burnish.data.formats.cellformats import as_typed, is_shown_as_read
+from burnish.data.formats.grid import (
+    HEADER_SEARCH_ROWS,
+    Header,
+    Rows,
+    leave_out_title,
+    possible_headers,
+    records,
+)
+from burnish.data.formats.opening import CHUNK, open_seekable
+from burnish.data.formats.stream import Records, Stream, needed_columns
 from burnish.data.limits import ALWAYS_UNPACKED_BYTES, check_expansion
-from burnish.data.merges import fill_down, find_merges
-from burnish.data.packing import open_seekable
-from burnish.data.stream import Records, Stream, needed_columns
 from burnish.errors import InputError
 
 # Empty rows and cells take no room in the file, but each takes time to pass.
 MAX_SHEET_ROWS = 1_048_576
 MAX_SHEET_CELLS = 50_000_000
 _AS_CSV = "If you trust it, save its sheet as CSV."
+
+_MERGE = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})["']""")
+_HIDDEN = re.compile(rb"""<(?:\w+:)?(row|col)(\s[^<>]*?\bhidden=["'](?:1|true)["'][^<>]*)>""")
+_NUMBER = re.compile(rb"""\s(r|min|max)=["'](\d{1,7})["']""")
+_LONGEST_TAG = 1000
 
 
 class _Date(str):
@@ -82,15 +94,13 @@ def _table(sheets: dict[Any, Iterator[tuple[int, list[str]]]], name: str, wanted
     header, top = headers[sheet], tops[sheet]
     if any("".join(cells).strip() for _, cells in top[: header.number - 1]):
         leave_out_title(top[: header.number - 1], header, name, "row")
-    with sheet._get_source() as xml:
-        below = fill_down(chain(top[header.number :], sheets[sheet]), find_merges(xml))
-    with sheet._get_source() as xml:
-        hidden = find_hidden(xml)
+    below = _fill_down(chain(top[header.number :], sheets[sheet]), _find_merges(sheet))
+    hidden_rows, hidden_columns = _find_hidden(sheet)
     needed = needed_columns(header.names, wanted)
-    _refuse_hidden_columns(header, needed, hidden, name)
+    _refuse_hidden_columns(header, needed, hidden_columns, name)
     rows = ((number, cells + [""] * (len(header.cells) - len(cells))) for number, cells in below)
     for number, record in records(rows, header, name, "row", "Give the column a name, or clear the cell."):
-        if number in hidden.rows:
+        if number in hidden_rows:
             raise InputError(
                 f"{name} row {number} is hidden or filtered out. Show the hidden rows to use them, "
                 "or copy the visible ones to a new workbook."
@@ -101,9 +111,9 @@ def _table(sheets: dict[Any, Iterator[tuple[int, list[str]]]], name: str, wanted
         yield number, record
 
 
-def _refuse_hidden_columns(header: Header, needed: list[str], hidden: Hidden, name: str) -> None:
+def _refuse_hidden_columns(header: Header, needed: list[str], hidden: set[range], name: str) -> None:
     for column in needed:
-        if hidden.has_column(header.names.index(column) + 1):
+        if any(header.names.index(column) + 1 in span for span in hidden):
             raise InputError(f"{name} hides the column {column!r}. Show it to use it, or else delete it.")
 
 
@@ -173,3 +183,50 @@ def _text(cell: Any) -> str:
     if cell.data_type == "d" and not is_shown_as_read(cell.value, cell.number_format):
         return _Date(text)
     return _Fault(text) if cell.data_type == "e" else text
+
+
+def _find_tags(sheet: Any, pattern: re.Pattern[bytes], word: bytes) -> Iterator[tuple[bytes, ...]]:
+    """openpyxl reports merged and hidden cells only when it holds the whole sheet in memory."""
+    with sheet._get_source() as xml:
+        text = b""
+        while chunk := xml.read(CHUNK):
+            text = text[-_LONGEST_TAG:] + chunk
+            if word in text:
+                yield from pattern.findall(text)
+
+
+def _find_hidden(sheet: Any) -> tuple[set[int], set[range]]:
+    """The rows, and the spans of columns. Both count from 1."""
+    rows, columns = set(), set()
+    for tag, attributes in _find_tags(sheet, _HIDDEN, b"hidden"):
+        numbers = {key: int(digits) for key, digits in _NUMBER.findall(attributes)}
+        if tag == b"row":
+            rows.add(numbers.get(b"r", 0))
+        else:
+            columns.add(range(numbers.get(b"min", 0), numbers.get(b"max", 0) + 1))
+    return rows, columns
+
+
+def _find_merges(sheet: Any) -> dict[int, dict[int, int]]:
+    """By first row: the place of each merged cell that starts there, and its last row."""
+    merges = defaultdict[int, dict[int, int]](dict)
+    for letters, first, last in _find_tags(sheet, _MERGE, b"mergeCell"):
+        column = sum(26**power * (letter - ord("@")) for power, letter in enumerate(reversed(letters)))
+        merges[int(first)][column - 1] = int(last)
+    return merges
+
+
+def _fill_down(rows: Rows, merges: dict[int, dict[int, int]]) -> Rows:
+    """A cell merged over several rows shows its value in each, but a workbook keeps it only in the first.
+
+    A row that holds nothing of its own stays blank.
+    """
+    held: dict[int, tuple[str, int]] = {}
+    for number, cells in rows:
+        held = {place: (text, last) for place, (text, last) in held.items() if last >= number}
+        for place, (text, _) in held.items() if any(cells) else ():
+            cells += [""] * (place + 1 - len(cells))
+            cells[place] = text
+        starting = merges.get(number, {}).items()
+        held |= {place: (cells[place], last) for place, last in starting if place < len(cells)}
+        yield number, cells

@@ -6,10 +6,17 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from burnish.data.grid import HEADER_SEARCH_ROWS, Header, Rows, leave_out_title, possible_headers, records
+from burnish.data.formats.grid import (
+    HEADER_SEARCH_ROWS,
+    Header,
+    Rows,
+    leave_out_title,
+    possible_headers,
+    records,
+)
+from burnish.data.formats.opening import lines_of, open_text
+from burnish.data.formats.stream import Records, Stream
 from burnish.data.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, too_long
-from burnish.data.stream import Records, Stream
-from burnish.data.textfile import lines_of, open_text
 from burnish.errors import InputError
 
 _DELIMITERS = ",;\t|"

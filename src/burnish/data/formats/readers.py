@@ -1,14 +1,14 @@
-"""Picks the reader for a file by its name."""
+"""Picks the reader for a file by its name. A new format is a module beside this and a line in `READERS`."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePath
 
-from burnish.data.arrow import read_parquet
-from burnish.data.delimited import read_csv
-from burnish.data.jsonl import read_json, read_jsonl
-from burnish.data.plaintext import read_plain_text
-from burnish.data.stream import Stream
-from burnish.data.workbook import read_workbook
+from burnish.data.formats.delimited import read_csv
+from burnish.data.formats.json_rows import read_json, read_jsonl
+from burnish.data.formats.parquet import read_parquet
+from burnish.data.formats.plaintext import read_plain_text
+from burnish.data.formats.stream import Stream
+from burnish.data.formats.workbook import read_workbook
 
 # Takes the file, its name for messages, and the column names by which to know a header.
 Reader = Callable[[Path, str, Collection[str]], Stream]

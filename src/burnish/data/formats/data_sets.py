@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from burnish.data.arrow import arrow_records, measure_parquet, readable_columns
 from burnish.data.columns import listed
-from burnish.data.files import reader_for
-from burnish.data.padding import without_padding
-from burnish.data.stream import Stream
+from burnish.data.formats.arrow import arrow_records, readable_columns, without_padding
+from burnish.data.formats.parquet import measure_parquet
+from burnish.data.formats.readers import reader_for
+from burnish.data.formats.stream import Stream
 from burnish.errors import InputError
 from burnish.extras import import_extra
 

@@ -1,15 +1,20 @@
-"""Measures a Parquet file's rows while they are still packed, since a few bytes can stand for gigabytes."""
+"""Reads Parquet files. Rows are first measured while packed, since a few bytes can stand for gigabytes."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.data.formats.arrow import arrow_records, has_bytes, readable_columns, without_padding
+from burnish.data.formats.opening import CHUNK, open_seekable
+from burnish.data.formats.stream import Stream
 from burnish.data.limits import MAX_EXPANSION, MAX_ROW_CHARACTERS, too_long
-from burnish.data.packing import CHUNK
 from burnish.errors import InputError
+from burnish.extras import import_extra
 
 # What any file may hold, and what a larger one may for each of its bytes. Rows that share a long document
 # pack thousands of times.
@@ -25,7 +30,39 @@ _MOST_ROWS_MEASURED = 1 << 16
 _INDEX_BYTES = 4
 
 
-def rows_a_batch(file: IO[bytes], name: str, columns: Collection[str], kept: Collection[str]) -> int:
+def read_parquet(path: Path, name: str, wanted: Collection[str]) -> Stream:
+    return Stream(name, "row", arrow_records(_parquet_rows(path, name, wanted), name), lists_as_text=True)
+
+
+def _parquet_rows(path: Path, name: str, wanted: Collection[str]) -> Iterable[dict[str, Any]]:
+    with _open_parquet(path, name) as (file, reader):
+        columns = readable_columns(reader.schema_arrow, name, wanted)
+        step = _rows_a_batch(file, name, columns, kept=columns)
+        batches = reader.iter_batches(step, columns=columns, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        yield from without_padding(rows, reader.schema_arrow, wanted, json_as_text=True)
+
+
+def measure_parquet(path: Path, name: str) -> int:
+    """`_rows_a_batch`, for a reader that takes all the columns."""
+    with _open_parquet(path, name) as (file, reader):
+        kept = [each.name for each in reader.schema_arrow if not has_bytes(each.type)]
+        return _rows_a_batch(file, name, reader.schema_arrow.names, kept)
+
+
+@contextmanager
+def _open_parquet(path: Path, name: str) -> Iterator[tuple[IO[bytes], Any]]:
+    parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {name}")
+    with open_seekable(path) as file:
+        try:
+            yield file, parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
+        except (OSError, ValueError, KeyError, OverflowError, NotImplementedError, RecursionError) as error:
+            raise InputError(
+                f"{name} cannot be read as Parquet ({str(error).strip()}). Copy or export it again."
+            ) from None
+
+
+def _rows_a_batch(file: IO[bytes], name: str, columns: Collection[str], kept: Collection[str]) -> int:
     """How many rows of `columns` can be read at once. Refuses a file past the limits.
 
     Only the columns that are `kept` count towards the length of a row.

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from burnish.data.stream import Records, Stream
+from burnish.data.formats.stream import Records, Stream
 from burnish.errors import InputError
 from burnish.extras import import_extra
 
