@@ -14,8 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from burnish.config.recorded import recorded_recipe
-from burnish.data.holdout import split_holdout
-from burnish.data.identity import hash_of
+from burnish.data.holdout import hash_of, split_holdout
 from burnish.data.layouts import PAIRS, TARGETS, Shape
 from burnish.data.loading import open_table
 from burnish.data.order import shuffled

@@ -10,10 +10,17 @@ from typing import Any
 
 from burnish.data.answers import TARGET_COLUMNS, last_reply, question_of, reply_to_prompt
 from burnish.data.columns import listed, loose, match_columns, missing_column
-from burnish.data.dialects import CHAT_COLUMNS, DIALECT_COLUMNS, EXTRA_COLUMNS, Derived, derive_columns
 from burnish.data.formats.stream import TEMPLATE_COLUMNS, Stream
-from burnish.data.identity import aliases, hash_of, prompt_hash
-from burnish.data.layouts import Layout, Shape
+from burnish.data.holdout import aliases, hash_of, prompt_hash
+from burnish.data.layouts import (
+    CHAT_COLUMNS,
+    DIALECT_COLUMNS,
+    EXTRA_COLUMNS,
+    Derived,
+    Layout,
+    Shape,
+    derive_columns,
+)
 from burnish.data.limits import check_columns, too_deep
 from burnish.data.messages import CellError, before_last_reply, parse_message_list
 from burnish.data.prompt_template import PromptTemplate
