@@ -5,6 +5,8 @@ import json
 import re
 from typing import Any, cast
 
+from burnish.data.json_values import json_in
+
 Message = dict[str, Any]
 Prompt = str | list[Message]
 
@@ -141,10 +143,7 @@ def _from_sharegpt(item: Message, number: int) -> Message:
 
 
 def _calls_in(value: Any) -> list[Message]:
-    try:
-        found = json.loads(value)
-    except (TypeError, ValueError, RecursionError):
-        return []
+    found = json_in(value)
     calls = found if isinstance(found, list) else [found]
     are_calls = all(isinstance(each, dict) and {"name", "arguments"} == each.keys() for each in calls)
     return [{"type": "function", "function": each} for each in calls] if are_calls else []

@@ -13,6 +13,7 @@ from burnish.data.formats.arrow import without_padding
 from burnish.data.formats.data_sets import read_data_set
 from burnish.data.formats.readers import READERS, reader_for
 from burnish.data.formats.stream import Records, Stream
+from burnish.data.json_values import in_json_types
 from burnish.data.limits import too_deep
 from burnish.errors import InputError
 
@@ -95,7 +96,7 @@ def _read_memory(rows: Iterable[Any], name: str) -> Records:
         record = {}
         for column, cell in row.items():
             try:
-                record[_key(column)] = _plain(cell)
+                record[_key(column)] = in_json_types(cell, _plain, _key)
             except RecursionError:
                 raise too_deep(f"{name} row {number}") from None
             except TypeError as error:
@@ -107,15 +108,11 @@ def _read_memory(rows: Iterable[Any], name: str) -> Records:
 
 
 def _plain(value: Any) -> Any:
-    """The value in JSON's own types, so that it reads back from the run folder the same."""
-    if value is None or isinstance(value, str | int | float):
+    """Refuses a value that would not read back from the run folder the same."""
+    if isinstance(value, str | int | float):
         return value
-    if isinstance(value, Mapping):
-        return {_key(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
-        return _plain(value.tolist())
+        return in_json_types(value.tolist(), _plain, _key)
     raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from burnish.data.chat.reasoning import CLOSING, OPENING, is_unfinished, split_reasoning
+from burnish.data.json_values import json_in
 from burnish.data.messages import REASONING_KEYS, Message, reasoning_of
 from burnish.errors import InputError
 
@@ -179,10 +180,7 @@ def function_of(call: Any) -> dict[str, Any]:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise Unrenderable(f'the tool call {call!r:.60} has no name. Write {{"function": {{"name": ...}}}}.')
     arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
+    arguments = json_in(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise Unrenderable(
             f"the arguments of the call to {function['name']!r} are no JSON object. Mend them."

@@ -10,6 +10,7 @@ from typing import Any
 
 from burnish.data.columns import count_named, listed
 from burnish.data.formats.stream import TEMPLATE_COLUMNS, Records, needed_columns
+from burnish.data.json_values import in_json_types
 from burnish.errors import InputError
 
 logger = logging.getLogger("burnish")
@@ -44,20 +45,14 @@ def has_bytes(kind: Any) -> bool:
 def arrow_records(rows: Iterable[dict[str, Any]], name: str) -> Records:
     for number, row in enumerate(rows, 1):
         try:
-            yield number, {column: _plain(cell) for column, cell in row.items()}
+            yield number, in_json_types(row, _plain)
         except UnicodeDecodeError:
             raise InputError(f"{name} row {number} holds bytes that are not UTF-8 text. Remove it.") from None
 
 
 def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
-        return value
     if isinstance(value, float):
         return None if math.isnan(value) else value  # NaN is pandas' missing value.
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
     if isinstance(value, bytes):
         return value.decode()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

@@ -3,11 +3,11 @@
 import dataclasses
 import difflib
 import functools
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from burnish.data.formats.stream import Records, Stream
+from burnish.data.json_values import json_in
 from burnish.errors import InputError
 from burnish.extras import import_extra
 
@@ -35,7 +35,7 @@ def task_of(source: str) -> Any:
     for key, equals, text in (part.partition("=") for part in parts if part != TEST):
         if key not in fields or not equals:
             raise InputError(f"Write {name}:OPTION=VALUE, not '{key}'. Its options are {', '.join(fields)}.")
-        options[key] = _typed(text)
+        options[key] = json_in(text.lower() if text in ("True", "False") else text, default=text)
     try:
         options = {"size": TRAINING_ROWS, "seed": 0} | options
         if TEST in parts:
@@ -64,10 +64,3 @@ def _items(source: str) -> Iterator[dict[str, Any]]:
         yield from (task[index] for index in range(len(task)))
     except Exception as error:
         raise InputError(f"The task {source} cannot make its items: {error!r}. Check its options.") from error
-
-
-def _typed(text: str) -> Any:
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
-        return text

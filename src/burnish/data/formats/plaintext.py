@@ -1,9 +1,7 @@
 """Reads a text file with one prompt or document on each line."""
 
-import json
 import logging
 from collections.abc import Collection
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
@@ -12,6 +10,7 @@ from burnish.data.formats.delimited import read_csv
 from burnish.data.formats.json_rows import read_jsonl
 from burnish.data.formats.opening import lines_of, open_text
 from burnish.data.formats.stream import Records, Stream
+from burnish.data.json_values import json_in
 
 logger = logging.getLogger("burnish")
 
@@ -24,7 +23,7 @@ def read_plain_text(path: Path, name: str, wanted: Collection[str]) -> Stream:
     (line,) = first[1].values()
     if _is_header(line, wanted):
         return read_csv(path, name, wanted)
-    if _is_json_row(line):
+    if isinstance(json_in(line), dict):
         return read_jsonl(path, name, wanted)
     if count_named([line], wanted):
         logger.warning("%s: line %d is taken for a header and left out.", name, first[0])
@@ -46,9 +45,3 @@ def _is_header(line: str, wanted: Collection[str]) -> bool:
     # A sentence may begin "Text, however,", but one with no space in it is a list of names.
     names = line.replace(";", ",").replace('"', "").split(",")
     return len(names) > 1 and count_named(names, wanted) > (" " in line)
-
-
-def _is_json_row(line: str) -> bool:
-    with suppress(ValueError, RecursionError):
-        return isinstance(json.loads(line), dict)
-    return False
