@@ -169,7 +169,7 @@ def test_views_of_rows_kept_on_disk(monkeypatch):
     assert view.fingerprint != table.select([40, 7]).fingerprint
 
 
-texts = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff\x1a"))
+texts = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff"))
 rows = st.lists(st.fixed_dictionaries({"prompt": texts.filter(str.strip), "answer": texts}), min_size=1)
 
 

@@ -14,7 +14,6 @@ from burnish.errors import InputError
 logger = logging.getLogger("burnish")
 
 HEADER_SEARCH_ROWS = 50
-_BLANK = ("", "\x1a")
 Rows = Iterable[tuple[int, list[str]]]
 
 
@@ -71,7 +70,7 @@ def records(rows: Rows, header: Header, name: str, unit: str, surplus_fix: str) 
     echoes, folded = [], [column.casefold() for column in names]
     named = set(folded) - {""}
     for number, cells in rows:
-        if (not cells or cells[0].strip() in _BLANK) and "".join(cells).strip() in _BLANK:
+        if (not cells or not cells[0].strip()) and not "".join(cells).strip():
             continue
         if len(cells) < last:
             raise InputError(

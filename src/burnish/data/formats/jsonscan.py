@@ -10,7 +10,7 @@ from burnish.data.limits import MAX_ROW_CHARACTERS, too_deep, too_long
 from burnish.errors import InputError
 
 # Files joined end to end keep their byte-order marks.
-PADDING = " \t\n\ufeff\x1a"
+PADDING = " \t\n\ufeff"
 # A file that is one object has to be decoded at once.
 MAX_OBJECT_CHARACTERS = 256_000_000
 _CHUNK = 1 << 16

@@ -22,7 +22,6 @@ _BINARY_SIGNATURES = {
     b"PK\x03\x04": "a workbook or a zip archive. Name it .xlsx, or unpack it",
     b"PAR1\x15": "a Parquet file. Name it .parquet",
     b"\xd0\xcf\x11\xe0": "an old Excel or Word file. Save it as .xlsx or as UTF-8 text",
-    b"\x1f\x8b": "gzipped twice. Unpack it",
     b"{\\rtf": "rich text. Save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }

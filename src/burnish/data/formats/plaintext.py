@@ -35,7 +35,7 @@ def _lines(path: Path, name: str, column: str) -> Records:
     with open_text(path) as file:
         for number, line in enumerate(lines_of(file, name), 1):
             # Nobody sees the spaces at a line's end, and files joined end to end keep their byte-order marks.
-            if (text := line.rstrip().lstrip("\ufeff")) not in ("", "\x1a"):
+            if text := line.rstrip().lstrip("\ufeff"):
                 yield number, {column: text}
 
 
