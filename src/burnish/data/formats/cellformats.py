@@ -57,7 +57,8 @@ def _number(value: float, pattern: str) -> str:
     """Zeros that the format adds are kept. Digits that it hides are kept too."""
     # A spreadsheet works to 15 digits: what it stores beyond them is rounding noise.
     number = Decimal(value) if isinstance(value, int) else Decimal(f"{value:.15g}")
-    sign, size = "-" * (number < 0), number.copy_abs()
+    sign = "-" if number < 0 else ""
+    size = number.copy_abs()
     if _FRACTION.search(pattern) and size.is_finite():
         fraction = Fraction(size).limit_denominator(999)
         if Decimal(f"{float(fraction):.15g}") == size:
@@ -72,4 +73,5 @@ def _number(value: float, pattern: str) -> str:
     whole, _, decimals = f"{size.scaleb(2) if percent else size:f}".partition(".")
     decimals = decimals.ljust(len(parts.get("decimals", "")), "0")
     whole = whole.zfill(parts.get("whole", "").count("0"))
-    return f"{sign}{whole}{'.' * bool(decimals)}{decimals}{percent}"
+    point = "." if decimals else ""
+    return f"{sign}{whole}{point}{decimals}{percent}"
