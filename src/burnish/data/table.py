@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS, is_too_deep, too_deep, too_long
+from burnish.runlog.files import appearing
 
 _MEMORY_BYTES = 32 << 20
 _ROWS_A_READ = 64
@@ -169,19 +170,12 @@ class Table:
         sources = list(renames.values())
         names = {column: source for column, source in renames.items() if sources.count(source) == 1}
         unwritten = dict.fromkeys(self.columns)
-        partial = Path(f"{os.fspath(path)}.partial")
-        try:
-            with partial.open("w", encoding="utf-8", newline="\n") as file:
-                for position, row in enumerate(map(self._stored, range(len(self))), 1):
-                    # A null would make a row seem to have another row's layout. Only a column that is
-                    # null throughout is written so, once, to keep it in the table.
-                    cells = {name: cell for name, cell in row.columns.items() if cell is not None}
-                    unwritten = {name: None for name in unwritten if name not in cells}
-                    if position == len(self):
-                        cells |= unwritten
-                    file.write(f"{_encode({names.get(name, name): cell for name, cell in cells.items()})}\n")
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with appearing(Path(path)) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+            for position, row in enumerate(map(self._stored, range(len(self))), 1):
+                # A null would make a row seem to have another row's layout. Only a column that is
+                # null throughout is written so, once, to keep it in the table.
+                cells = {name: cell for name, cell in row.columns.items() if cell is not None}
+                unwritten = {name: None for name in unwritten if name not in cells}
+                if position == len(self):
+                    cells |= unwritten
+                file.write(f"{_encode({names.get(name, name): cell for name, cell in cells.items()})}\n")
