@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 
 from burnish.errors import InputError
 
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+_ALPACA_COLUMNS = ("input", "context", "output", "response", "history")
 _SPACING = re.compile(r"[\s_\-\u200b\ufeff]+")
 _LONGEST_NAME = 1000
 
@@ -19,6 +21,13 @@ def loose(name: str) -> str:
 def count_named(found: Iterable[str], wanted: Iterable[str]) -> int:
     """How many of the wanted columns are among those found, in any case and spacing."""
     return len({loose(name) for name in found if len(name) < _LONGEST_NAME} & set(map(loose, wanted)))
+
+
+def needed_columns(found: Collection[str], wanted: Collection[str]) -> list[str]:
+    """Those that were asked for, and those that reach the tokens beside them."""
+    alpaca = _ALPACA_COLUMNS if count_named(found, ["instruction"]) else ()
+    names = (*wanted, *TEMPLATE_COLUMNS, "system", *alpaca)
+    return [column for column in found if count_named([column], names)]
 
 
 def match_columns(

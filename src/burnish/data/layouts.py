@@ -24,8 +24,6 @@ Record = Mapping[str, Any]
 
 # The names by which a header, a sheet or a list of rows is known to be in another trainer's layout.
 DIALECT_COLUMNS = ("conversations", "conversation", "instruction")
-EXTRA_COLUMNS = ("system", "input", "context", "history")
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
 
 
 @dataclass(frozen=True)

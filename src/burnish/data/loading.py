@@ -9,18 +9,10 @@ from functools import partial
 from typing import Any
 
 from burnish.data.answers import TARGET_COLUMNS, last_reply, question_of, reply_to_prompt
-from burnish.data.columns import listed, loose, match_columns, missing_column
-from burnish.data.formats.stream import TEMPLATE_COLUMNS, Stream
+from burnish.data.columns import TEMPLATE_COLUMNS, listed, loose, match_columns, missing_column
+from burnish.data.formats.stream import Stream
 from burnish.data.holdout import aliases, hash_of, prompt_hash
-from burnish.data.layouts import (
-    CHAT_COLUMNS,
-    DIALECT_COLUMNS,
-    EXTRA_COLUMNS,
-    Derived,
-    Layout,
-    Shape,
-    derive_columns,
-)
+from burnish.data.layouts import DIALECT_COLUMNS, Derived, Layout, Shape, derive_columns
 from burnish.data.limits import check_columns, too_deep
 from burnish.data.messages import CellError, before_last_reply, parse_message_list
 from burnish.data.prompt_template import PromptTemplate
@@ -29,6 +21,9 @@ from burnish.data.table import RowStore, Table
 from burnish.errors import BurnishError, InputError
 
 logger = logging.getLogger("burnish")
+
+_EXTRA_COLUMNS = ("system", "input", "context", "history")
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
 
 
 def open_table(
@@ -107,7 +102,7 @@ class _RowChecker:
         # The columns of a layout that the user has ruled out must not be taken for the row's.
         self._ruled_out = set(shape.columns) - {"text", *self._shape.columns}
         self._drops_input = not template and loose(renames.get("prompt", "")) == "instruction"
-        self._prompt_is_whole_chat = loose(renames.get("prompt", "")) in CHAT_COLUMNS
+        self._prompt_is_whole_chat = loose(renames.get("prompt", "")) in _CHAT_COLUMNS
         self._plans: dict[tuple[str, ...], _Plan] = {}
 
     def computed(self, needs_answer: bool) -> dict[str, Callable[[Mapping[str, Any]], Any]]:
@@ -182,7 +177,7 @@ class _RowChecker:
         check_columns(len(self.found), where)
         # An output that is also the answer is still the output, but a renamed extra loses its meaning.
         dialect = {
-            key: key for key in keys if loose(key) not in EXTRA_COLUMNS or key not in self._renames.values()
+            key: key for key in keys if loose(key) not in _EXTRA_COLUMNS or key not in self._renames.values()
         }
         dialect = {
             key: old for key, old in dialect.items() if loose(key) not in origins.keys() & self._renames

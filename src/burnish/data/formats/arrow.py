@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from burnish.data.columns import count_named, listed
-from burnish.data.formats.stream import TEMPLATE_COLUMNS, Records, needed_columns
+from burnish.data.columns import TEMPLATE_COLUMNS, count_named, listed, needed_columns
+from burnish.data.formats.stream import Records
 from burnish.data.json_values import in_json_types
 from burnish.errors import InputError
 

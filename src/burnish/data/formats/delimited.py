@@ -6,14 +6,8 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from burnish.data.formats.grid import (
-    HEADER_SEARCH_ROWS,
-    Header,
-    Rows,
-    leave_out_title,
-    possible_headers,
-    records,
-)
+from burnish.data.formats import grid
+from burnish.data.formats.grid import HEADER_SEARCH_ROWS, Header, Rows
 from burnish.data.formats.opening import lines_of, open_text
 from burnish.data.formats.stream import Records, Stream
 from burnish.data.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, too_long
@@ -42,9 +36,9 @@ def _read(path: Path, name: str, wanted: Collection[str]) -> Records:
         if any(line.startswith("```") for line in above):
             raise InputError(f"{name} is wrapped in a Markdown code fence. Remove the lines with ```.")
         if any(line.strip(f"{_DELIMITERS} \n") and not line.startswith("sep=") for line in above):
-            leave_out_title(_trial_rows(above, delimiter), header, name, "line")
+            grid.leave_out_title(_trial_rows(above, delimiter), header, name, "line")
         rows = _rows(chain(top[len(above) :], lines), header, delimiter, name)
-        yield from records(rows, header, name, "line", _QUOTING_FIX)
+        yield from grid.records(rows, header, name, "line", _QUOTING_FIX)
 
 
 def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[Header, str] | None:
@@ -52,7 +46,7 @@ def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[Header, str
     best = None
     for delimiter in _DELIMITERS:
         rows = list(_trial_rows(lines, delimiter))
-        for row in possible_headers(rows, wanted):
+        for row in grid.possible_headers(rows, wanted):
             divides = row.width > 1 and _is_usual_width(row, rows)
             merit = (row.count(wanted), divides, -row.number, len(row.cells))
             if best is None or merit > best[0]:

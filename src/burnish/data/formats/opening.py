@@ -7,7 +7,6 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import IO, TextIO, cast
 
@@ -86,10 +85,6 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def lines_of(file: TextIO, name: str) -> Iterator[str]:
     """Refuses an overlong line without reading the rest of it."""
-    return chain.from_iterable(_blocks_of_lines(file, name))
-
-
-def _blocks_of_lines(file: TextIO, name: str) -> Iterator[list[str]]:
     count = 0
     while block := file.read(_BLOCK):
         lines = io.StringIO(block).readlines()
@@ -99,4 +94,4 @@ def _blocks_of_lines(file: TextIO, name: str) -> Iterator[list[str]]:
             lines[-1] += file.readline(MAX_ROW_CHARACTERS)
         if len(lines[-1]) > MAX_ROW_CHARACTERS:
             raise too_long(f"{name} line {count}")
-        yield lines
+        yield from lines

@@ -1,15 +1,10 @@
 """What every reader returns: records, each with a number by which its owner can find it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.data.columns import count_named
-
 Records = Iterator[tuple[int, dict[str, Any]]]
-
-TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
-_ALPACA_COLUMNS = ("input", "context", "output", "response", "history")
 
 
 @dataclass(frozen=True)
@@ -22,10 +17,3 @@ class Stream:
 
     def where(self, number: int) -> str:
         return f"{self.name} {self.unit} {number}"
-
-
-def needed_columns(found: Collection[str], wanted: Collection[str]) -> list[str]:
-    """Those that were asked for, and those that reach the tokens beside them."""
-    alpaca = _ALPACA_COLUMNS if count_named(found, ["instruction"]) else ()
-    names = (*wanted, *TEMPLATE_COLUMNS, "system", *alpaca)
-    return [column for column in found if count_named([column], names)]

@@ -11,18 +11,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from burnish.data.columns import listed
+from burnish.data.columns import listed, needed_columns
+from burnish.data.formats import grid
 from burnish.data.formats.cellformats import as_typed, is_shown_as_read
-from burnish.data.formats.grid import (
-    HEADER_SEARCH_ROWS,
-    Header,
-    Rows,
-    leave_out_title,
-    possible_headers,
-    records,
-)
+from burnish.data.formats.grid import HEADER_SEARCH_ROWS, Header, Rows
 from burnish.data.formats.opening import CHUNK, open_seekable
-from burnish.data.formats.stream import Records, Stream, needed_columns
+from burnish.data.formats.stream import Records, Stream
 from burnish.data.limits import ALWAYS_UNPACKED_BYTES, check_expansion
 from burnish.errors import InputError
 
@@ -30,6 +24,7 @@ from burnish.errors import InputError
 MAX_SHEET_ROWS = 1_048_576
 MAX_SHEET_CELLS = 50_000_000
 _AS_CSV = "If you trust it, save its sheet as CSV."
+_SURPLUS_FIX = "Give the column a name, or clear the cell."
 
 _MERGE = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})["']""")
 _HIDDEN = re.compile(rb"""<(?:\w+:)?(row|col)(\s[^<>]*?\bhidden=["'](?:1|true)["'][^<>]*)>""")
@@ -93,13 +88,13 @@ def _table(sheets: dict[Any, Iterator[tuple[int, list[str]]]], name: str, wanted
     sheet = _choose_sheet(headers, name, wanted)
     header, top = headers[sheet], tops[sheet]
     if any("".join(cells).strip() for _, cells in top[: header.number - 1]):
-        leave_out_title(top[: header.number - 1], header, name, "row")
+        grid.leave_out_title(top[: header.number - 1], header, name, "row")
     below = _fill_down(chain(top[header.number :], sheets[sheet]), _find_merges(sheet))
     hidden_rows, hidden_columns = _find_hidden(sheet)
     needed = needed_columns(header.names, wanted)
     _refuse_hidden_columns(header, needed, hidden_columns, name)
     rows = ((number, cells + [""] * (len(header.cells) - len(cells))) for number, cells in below)
-    for number, record in records(rows, header, name, "row", "Give the column a name, or clear the cell."):
+    for number, record in grid.records(rows, header, name, "row", _SURPLUS_FIX):
         if number in hidden_rows:
             raise InputError(
                 f"{name} row {number} is hidden or filtered out. Show the hidden rows to use them, "
@@ -133,7 +128,7 @@ def _find_header(top: list[tuple[int, list[str]]], wanted: Collection[str]) -> H
     def merit(row: Header) -> tuple[int, bool, int]:
         return row.count(wanted), row.width > 1, -row.number
 
-    return max(possible_headers(top, wanted), key=merit, default=None)
+    return max(grid.possible_headers(top, wanted), key=merit, default=None)
 
 
 def _choose_sheet(headers: dict[Any, Header], name: str, wanted: Collection[str]) -> Any:
