@@ -1,11 +1,11 @@
 """reasoning-gym's tasks as data: `gym:NAME`, then any `:OPTION=VALUE`, and `:test` for the held-out rows."""
 
 import dataclasses
-import difflib
 import functools
 from collections.abc import Iterator
 from typing import Any
 
+from burnish.config.options import suggestion
 from burnish.data.formats.stream import Records, Stream
 from burnish.data.json_values import json_in
 from burnish.errors import InputError
@@ -29,8 +29,8 @@ def task_of(source: str) -> Any:
     name, *parts = source.removeprefix(PREFIX).split(":")
     known = gym.factory.DATASETS
     if name not in known:
-        close = difflib.get_close_matches(name, known, n=3) or sorted(known)
-        raise InputError(f"reasoning-gym has no task '{name}'. It has: {', '.join(close)}.")
+        hint = suggestion(name, known) or f" It has: {', '.join(sorted(known))}."
+        raise InputError(f"reasoning-gym has no task '{name}'.{hint}")
     fields, options = [each.name for each in dataclasses.fields(known[name][1])], dict[str, Any]()
     for key, equals, text in (part.partition("=") for part in parts if part != TEST):
         if key not in fields or not equals:
