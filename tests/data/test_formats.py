@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from burnish.data import PROMPTS, TARGETS, open_table
-from burnish.data.formats import jsonscan
+from burnish.data.formats import json_rows
 from burnish.errors import InputError
 
 ROWS = [{"prompt": "Café, or tea?", "answer": "007"}, {"prompt": 'Say "hi"\ntwice', "answer": "1.50"}]
@@ -183,7 +183,7 @@ def test_json_rows_and_their_lines_do_not_depend_on_where_reads_end(read, answer
     rows = [{"prompt": "p", "answer": answer} for answer in answers]
     parts = [json.dumps(row, indent=indent) for row in rows]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsonscan, "_CHUNK", chunk)
+        patch.setattr(json_rows, "_CHUNK", chunk)
         table = read("a.json", "[\n" + ",\n".join(parts) + "]")
     assert cells(table) == rows
     lines = [2 + sum(part.count("\n") + 1 for part in parts[:place]) for place in range(len(parts))]
