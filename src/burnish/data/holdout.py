@@ -42,11 +42,6 @@ def _mix(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return keys ^ (keys >> np.uint64(31))
 
 
-def prompt_hash(cells: Mapping[str, Any], layout: Collection[str]) -> int:
-    """64 bits that stand for the row's prompt. Text counts as one user message, and padding is ignored."""
-    return hash_of(cells["prompt"] if "prompt" in layout else _implied_prompt(cells, layout))
-
-
 def aliases(cells: Mapping[str, Any], layout: Collection[str]) -> Iterator[Prompt]:
     """The prompts that a row answers besides its own, or by which another layout would know it."""
     prompt, system = cells.get("prompt"), cells.get("system")
@@ -60,9 +55,8 @@ def aliases(cells: Mapping[str, Any], layout: Collection[str]) -> Iterator[Promp
         yield [{"role": "system", "content": system}, *prompt]
     if prompt and prompt[0]["role"] == "system":
         yield prompt[1:]
-    for chat in (
-        cells[column] for column in layout if column != "prompt" and isinstance(cells[column], list)
-    ):
+    chats = (cells[column] for column in layout if column != "prompt" and isinstance(cells[column], list))
+    for chat in chats:
         for asked in (chat[:n] for n, turn in enumerate(chat) if n and turn["role"] == "assistant"):
             yield asked
             if asked[0]["role"] == "system":
@@ -70,6 +64,7 @@ def aliases(cells: Mapping[str, Any], layout: Collection[str]) -> Iterator[Promp
 
 
 def hash_of(prompt: Prompt) -> int:
+    """64 bits that stand for a prompt. Text counts as one user message, and padding is ignored."""
     if isinstance(prompt, str):
         text = f"user\0{prompt.strip()}"
     else:
@@ -77,7 +72,9 @@ def hash_of(prompt: Prompt) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def _implied_prompt(cells: Mapping[str, Any], layout: Collection[str]) -> Prompt:
+def own_prompt(cells: Mapping[str, Any], layout: Collection[str]) -> Prompt:
+    if "prompt" in layout:
+        return cells["prompt"]
     if "chosen" in layout and "rejected" in layout:
         return _shared_opening(cells["chosen"], cells["rejected"])
     if "messages" in layout:

@@ -11,7 +11,7 @@ from typing import Any
 from burnish.data.answers import TARGET_COLUMNS, last_reply, question_of, reply_to_prompt
 from burnish.data.columns import TEMPLATE_COLUMNS, listed, loose, match_columns, missing_column
 from burnish.data.formats.stream import Stream
-from burnish.data.holdout import aliases, hash_of, prompt_hash
+from burnish.data.holdout import aliases, hash_of, own_prompt
 from burnish.data.layouts import DIALECT_COLUMNS, Derived, Layout, Shape, derive_columns
 from burnish.data.limits import check_columns, too_deep
 from burnish.data.messages import CellError, before_last_reply, parse_message_list
@@ -125,7 +125,7 @@ class _RowChecker:
     def hashes(self, number: int, cells: Mapping[str, Any], layout: Layout) -> tuple[int, set[int]]:
         """That of the row's prompt, and the others by which it counts as trained on."""
         if not self._template:
-            own, others = prompt_hash(cells, layout), set(map(hash_of, aliases(cells, layout)))
+            own, others = hash_of(own_prompt(cells, layout)), set(map(hash_of, aliases(cells, layout)))
             return own, others - {own}
         try:
             values = self._template.values(cells)
@@ -141,11 +141,10 @@ class _RowChecker:
         for column, normalise in plan.layout.items():
             derived = plan.derived.get(column)
             try:
-                cell = (
-                    derived.make({name: record[old] for name, old in plan.dialect.items()})
-                    if derived
-                    else cells[column]
-                )
+                if derived:
+                    cell = derived.make({name: record[old] for name, old in plan.dialect.items()})
+                else:
+                    cell = cells[column]
                 cells[column] = normalise(parse_message_list(cell) if self._stream.lists_as_text else cell)
             except CellError as error:
                 origin = derived.origin if derived else plan.origins[column]
@@ -176,20 +175,16 @@ class _RowChecker:
         self.found.update(dict.fromkeys(keys))
         check_columns(len(self.found), where)
         # An output that is also the answer is still the output, but a renamed extra loses its meaning.
-        dialect = {
-            key: key for key in keys if loose(key) not in _EXTRA_COLUMNS or key not in self._renames.values()
-        }
-        dialect = {
-            key: old for key, old in dialect.items() if loose(key) not in origins.keys() & self._renames
-        }
+        repurposed = {key for key in self._renames.values() if loose(key) in _EXTRA_COLUMNS}
+        replaced = origins.keys() & self._renames
+        dialect = {key: key for key in keys if key not in repurposed and loose(key) not in replaced}
         dialect |= {name: origins[name] for name in self._renames if name in origins}
         derived = self._derive(tuple(dialect), origins)
         unread = self._ruled_out - {*(self._template.columns if self._template else ())}
         origins = {column: old for column, old in origins.items() if column not in unread}
         if "messages" in derived:  # It says all that its origin did, so the row is not kept twice.
-            origins = {
-                column: old for column, old in origins.items() if old != dialect[derived["messages"].origin]
-            }
+            chat = dialect[derived["messages"].origin]
+            origins = {column: old for column, old in origins.items() if old != chat}
         if derived and not derived.keys() <= self.columns.keys():
             sources = listed(each.origin for each in derived.values())
             logger.info("%s: %s made from %s.", self._stream.name, listed(derived), sources)

@@ -59,9 +59,8 @@ def reply(cell: Any) -> Prompt:
         return str(cell)
     if not isinstance(cell, list | dict):
         return text_or_messages(cell)
-    return [
-        _message(item, number) for number, item in enumerate(cell if isinstance(cell, list) else [cell], 1)
-    ]
+    items = cell if isinstance(cell, list) else [cell]
+    return [_message(item, number) for number, item in enumerate(items, 1)]
 
 
 def conversation(cell: Any) -> list[Message]:

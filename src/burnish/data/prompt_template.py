@@ -29,22 +29,21 @@ class PromptTemplate:
                     self._parts.append((renamed.get(found[1], found[1]), re.findall(r"[^\[\]]+", found[2])))
         except ValueError as error:
             raise InputError(f"--prompt-template cannot be read: {error}. {_HOW}") from None
-        self.columns = tuple(dict.fromkeys(part[0] for part in self._parts if not isinstance(part, str)))
+        self._fields = [part for part in self._parts if not isinstance(part, str)]
+        self.columns = tuple(dict.fromkeys(column for column, _ in self._fields))
         if not self.columns:
             raise InputError(f"--prompt-template would give every row the same prompt. {_HOW}")
 
     @property
     def has_one_field(self) -> bool:
-        return len(self.columns) == 1 and not any(
-            part[1] for part in self._parts if not isinstance(part, str)
-        )
+        return len(self.columns) == 1 and not any(keys for _, keys in self._fields)
 
     def fill(self, cells: Mapping[str, Any]) -> str:
         return "".join(part if isinstance(part, str) else _value(cells, *part) for part in self._parts)
 
     def values(self, cells: Mapping[str, Any]) -> list[str]:
         """What the row adds to the wording, by which it is known under any wording."""
-        fields = {str(part): part for part in self._parts if not isinstance(part, str)}
+        fields = {str(field): field for field in self._fields}
         values = [_value(cells, *fields[key]).strip() for key in sorted(fields)]
         if not any(values):
             raise CellError(f"{self.columns[0]!r} is empty. Fill it in or remove the row.")

@@ -112,10 +112,8 @@ class Renderer:
         system = _system(row) or self._system_prompt
         if system is None or any(each["role"] == "system" and each["content"].strip() for each in messages):
             return messages
-        return [
-            {"role": "system", "content": system},
-            *(each for each in messages if each["role"] != "system"),
-        ]
+        others = [each for each in messages if each["role"] != "system"]
+        return [{"role": "system", "content": system}, *others]
 
     @contextlib.contextmanager
     def reading(self, row: Row) -> Iterator[Template]:

@@ -35,9 +35,8 @@ class Exchange:
     def messages(self) -> list[Message]:
         if not self.is_begun:
             return [*self.asked, *self.answered]
-        whole = self.answered[0] | {
-            "content": with_inline_reasoning(self.asked[-1]) + self.answered[0]["content"]
-        }
+        content = with_inline_reasoning(self.asked[-1]) + self.answered[0]["content"]
+        whole = self.answered[0] | {"content": content}
         return [*self.asked[:-1], whole, *self.answered[1:]]
 
 

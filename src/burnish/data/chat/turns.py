@@ -107,9 +107,8 @@ def _shows(written: str, parts: list[str]) -> bool:
 
 def _has_closed_reasoning(prompt: str) -> bool:
     """gpt-oss closes its reasoning with the very marks that start every turn, so those alone say nothing."""
-    return prompt.rstrip().endswith(CLOSING) or "".join(in_think_marks(prompt).split()).endswith(
-        OPENING + CLOSING
-    )
+    unspaced = "".join(in_think_marks(prompt).split())
+    return prompt.rstrip().endswith(CLOSING) or unspaced.endswith(OPENING + CLOSING)
 
 
 def _without_second_opening(prompt: str, written: str) -> str:

@@ -92,7 +92,9 @@ def _table(sheets: dict[Any, Iterator[tuple[int, list[str]]]], name: str, wanted
     below = _fill_down(chain(top[header.number :], sheets[sheet]), _find_merges(sheet))
     hidden_rows, hidden_columns = _find_hidden(sheet)
     needed = needed_columns(header.names, wanted)
-    _refuse_hidden_columns(header, needed, hidden_columns, name)
+    for column in needed:
+        if any(header.names.index(column) + 1 in span for span in hidden_columns):
+            raise InputError(f"{name} hides the column {column!r}. Show it to use it, or else delete it.")
     rows = ((number, cells + [""] * (len(header.cells) - len(cells))) for number, cells in below)
     for number, record in grid.records(rows, header, name, "row", _SURPLUS_FIX):
         if number in hidden_rows:
@@ -104,12 +106,6 @@ def _table(sheets: dict[Any, Iterator[tuple[int, list[str]]]], name: str, wanted
             if isinstance(record[column], _Fault | _Date):
                 raise _unusable(record[column], f"{name} row {number}: column {column!r}")
         yield number, record
-
-
-def _refuse_hidden_columns(header: Header, needed: list[str], hidden: set[range], name: str) -> None:
-    for column in needed:
-        if any(header.names.index(column) + 1 in span for span in hidden):
-            raise InputError(f"{name} hides the column {column!r}. Show it to use it, or else delete it.")
 
 
 def _unusable(cell: str, where: str) -> InputError:
