@@ -11,6 +11,7 @@ import numpy as np
 from burnish.data.formats import gym
 from burnish.data.formats.arrow import without_padding
 from burnish.data.formats.data_sets import read_data_set
+from burnish.data.formats.opening import unopened
 from burnish.data.formats.readers import READERS, reader_for
 from burnish.data.formats.stream import Records, Stream
 from burnish.data.json_values import in_json_types
@@ -56,14 +57,10 @@ def _open_named(source: str, name: str | None, wanted: Collection[str]) -> Strea
     reader = reader_for(path.name)
     try:
         path.stat()
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError as error:
         on_hub = not reader and _HUB_NAME.fullmatch(source)
         hint = f" For a data set on the Hugging Face Hub, write {_HUB}{source}" if on_hub else ""
-        raise InputError(
-            f"{path} does not exist. Check the path; it is looked for from {Path.cwd()}.{hint}"
-        ) from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {str(error.strerror).lower()}.") from None
+        raise unopened(path, error, hint) from None
     if path.is_dir():
         folder = path.resolve()
         return read_data_set(str(folder), choices, name or ":".join([folder.name, *choices]), wanted)

@@ -31,12 +31,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The content decides whether to unpack, since browsers unpack a download and keep its name."""
     try:
         file = path.open("rb")
-    except FileNotFoundError:
-        raise InputError(
-            f"{path} does not exist. Check the path; it is looked for from {Path.cwd()}."
-        ) from None
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {str(error.strerror).lower()}.") from None
+        raise unopened(path, error) from None
     with file:
         if not file.peek(2).startswith(_GZIP_SIGNATURE):
             yield file
@@ -45,6 +41,12 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             _check_gzip(unpacked, path)
             unpacked.seek(0)
             yield cast(IO[bytes], unpacked)
+
+
+def unopened(path: Path, error: OSError, hint: str = "") -> InputError:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return InputError(f"{path} does not exist. Check the path; it is looked for from {Path.cwd()}.{hint}")
+    return InputError(f"{path} cannot be read: {str(error.strerror).lower()}.")
 
 
 @contextmanager
