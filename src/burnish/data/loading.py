@@ -210,11 +210,9 @@ class _RowChecker:
             return {}
         derived = {name: each for name, each in derive_columns(keys, accepted).items() if name not in origins}
         layout = self._shape.recognise([*derived, *origins])
-        return {
-            column: each
-            for column, each in derived.items()
-            if column in layout and not (self._template and column == "prompt")
-        }
+        if self._template:
+            derived.pop("prompt", None)
+        return {column: each for column, each in derived.items() if column in layout}
 
 
 def _require_within_text(cells: Mapping[str, Any], origins: Mapping[str, str], where: str) -> None:

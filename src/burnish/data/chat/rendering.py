@@ -87,11 +87,8 @@ class Renderer:
         with self._located(row):
             variables, system = _variables(row), _system(row)
             tools = [tool_name(tool) for tool in variables.pop("tools", [])]
-            lost = [
-                flag
-                for flag in self._flags
-                if flag != "--system-prompt" or str(self._system_prompt) not in text
-            ]
+            shown = ["--system-prompt"] if str(self._system_prompt) in text else []
+            lost = [flag for flag in self._flags if flag not in shown]
             lost += ["the column 'system'"] if system and system not in text else []
             lost += ["the column 'tools'"] if any(name not in text for name in tools) else []
             lost += ["the column 'chat_template_kwargs'"] if variables and not self.is_templated(text) else []
