@@ -2,7 +2,8 @@
 
 import json
 import re
-from functools import cache
+from copy import copy
+from functools import wraps
 from importlib.util import find_spec
 from itertools import compress
 from pathlib import Path
@@ -30,14 +31,33 @@ TOOL = {
         "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}},
     },
 }
+CHECKS = []
 
 
-@pytest.fixture(scope="module", params=NAMES)
-def name(request):
-    return request.param
+def check(**cases):
+    """Runs the function on every template, once for each value of its further argument, if it has one."""
+
+    def register(function):
+        for arguments in [{key: value} for key, values in cases.items() for value in values] or [{}]:
+            CHECKS.append((function, arguments))
+        return function
+
+    return register
 
 
-@cache
+def remembering(render):
+    """Over half of the chats that the checks lead to have been rendered before."""
+    known = {}
+
+    @wraps(render)
+    def remembered(messages, **options):
+        if (key := repr((messages, options))) not in known:
+            known[key] = render(messages, **options)
+        return copy(known[key])
+
+    return remembered
+
+
 def renderer_of(name):
     source = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
     tokenizer = tiny_tokenizer(source)
@@ -45,6 +65,7 @@ def renderer_of(name):
     # A token that spans the end of many prompts and the start of the turn after them.
     tokenizer.add_tokens(["\n\n"])
     tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>"})
+    tokenizer.apply_chat_template = remembering(tokenizer.apply_chat_template)
     return Renderer(tokenizer)
 
 
@@ -75,11 +96,23 @@ def assert_ends_once(renderer, sequences):
 
 
 def test_there_are_templates():
-    assert len(NAMES) > 20
+    assert len(NAMES) > 20 and CHECKS
 
 
-def test_each_turn_is_trained_after_its_prompt_of_inference(name):
+@pytest.mark.parametrize("name", NAMES)
+def test_template(name):
+    """One test for all checks, so that only one of the test workers has to compile the template."""
     renderer = renderer_of(name)
+    for function, arguments in CHECKS:
+        try:
+            function(name, renderer, **arguments)
+        except BaseException as error:  # What pytest.raises fails with is no Exception.
+            error.add_note(f"With {name}.jinja, in {function.__name__} {arguments or ''}")
+            raise
+
+
+@check()
+def each_turn_is_trained_after_its_prompt_of_inference(name, renderer):
     chat = [say("user", "Quito?"), say("assistant", "Lima"), say("user", "Quebec?"), say("assistant", "Oslo")]
     (first, lima), (second, oslo) = turns_of(renderer, mark_turns(renderer, chat, ROW))
     assert first == prompt_of(renderer, chat[:1])
@@ -95,9 +128,8 @@ def test_each_turn_is_trained_after_its_prompt_of_inference(name):
     assert after_reasoning(renderer.decode(only.ids[len(first) : -1]), begun).strip() == "Lima"
 
 
-@pytest.mark.parametrize("role", ["system", "developer"])
-def test_instructions_reach_the_context_or_are_refused(name, role):
-    renderer = renderer_of(name)
+@check(role=["system", "developer"])
+def instructions_reach_the_context_or_are_refused(name, renderer, role):
     chat = [say(role, "Pirate"), say("user", "Quito?"), say("assistant", "Oslo")]
     try:
         ((context, written),) = turns_of(renderer, mark_turns(renderer, chat, ROW))
@@ -110,13 +142,9 @@ def test_instructions_reach_the_context_or_are_refused(name, role):
         assert "Pirate" in renderer.decode(context) and "Pirate" not in written and "Quito" not in written
 
 
-@pytest.mark.parametrize(
-    "turn",
-    [say("assistant", "<think>Hmm.</think>Oslo"), say("assistant", "Oslo", reasoning_content="Hmm.")],
-    ids=["inline", "apart"],
-)
-def test_reasoning_is_trained_unless_the_prompt_turns_it_off(name, turn):
-    renderer, asked = renderer_of(name), [say("user", "Quito?")]
+@check(turn=[say("assistant", "<think>Hmm.</think>Oslo"), say("assistant", "Oslo", reasoning_content="Hmm.")])
+def reasoning_is_trained_unless_the_prompt_turns_it_off(name, renderer, turn):
+    asked = [say("user", "Quito?")]
     prompt = renderer.tokenizer.decode(prompt_of(renderer, asked))
     if prompt.rstrip().endswith(("</think>", "<channel|>")):
         with pytest.raises(InputError, match="reasoning"):
@@ -136,9 +164,8 @@ def test_reasoning_is_trained_unless_the_prompt_turns_it_off(name, turn):
     assert after_reasoning(renderer.decode(sequences[0].ids[len(context) : -1]), begun).strip() == "Oslo"
 
 
-@pytest.mark.parametrize("begun", ["It is", "<think>Hmm, so"])
-def test_a_begun_turn_stays_begun(name, begun):
-    renderer = renderer_of(name)
+@check(begun=["It is", "<think>Hmm, so"])
+def a_begun_turn_stays_begun(name, renderer, begun):
     prompt = [say("user", "Quito?"), say("assistant", begun)]
     sequences = mark_reply(renderer, prompt, " Oslo", ROW)
     ((context, written),) = turns_of(renderer, sequences)
@@ -148,16 +175,15 @@ def test_a_begun_turn_stays_begun(name, begun):
     assert_ends_once(renderer, sequences)
 
 
-def test_templated_text_is_not_templated_again(name):
-    renderer = renderer_of(name)
+@check()
+def templated_text_is_not_templated_again(name, renderer):
     ids = prompt_of(renderer, [say("user", "Quito?")])
     assert renderer.prompt_as_ids(renderer.tokenizer.decode(ids), ROW) == ids
     assert renderer.prompt_as_ids("Quito?", ROW) == ids
 
 
-@pytest.mark.parametrize("arguments", [{"city": "Oslo"}, '{"city": "Oslo"}'], ids=["dict", "text"])
-def test_a_tool_call_is_trained_whole_or_refused(name, arguments):
-    renderer = renderer_of(name)
+@check(arguments=[{"city": "Oslo"}, '{"city": "Oslo"}'])
+def a_tool_call_is_trained_whole_or_refused(name, renderer, arguments):
     call = {"type": "function", "id": "abcdefghi", "function": {"name": "weather", "arguments": arguments}}
     chat = [say("user", "Wet?"), say("assistant", "", tool_calls=[call])]
     if "tool_call" not in renderer.tokenizer.chat_template:
@@ -181,9 +207,9 @@ def test_a_tool_call_is_trained_whole_or_refused(name, arguments):
     assert "Rain" in renderer.decode(context) and "Very." in written and "Rain" not in written
 
 
-@pytest.mark.parametrize("tools", [[TOOL], json.dumps([TOOL])], ids=["list", "text"])
-def test_tools_reach_the_prompt_or_are_refused(name, tools):
-    renderer, asked = renderer_of(name), [say("user", "Wet?")]
+@check(tools=[[TOOL], json.dumps([TOOL])])
+def tools_reach_the_prompt_or_are_refused(name, renderer, tools):
+    asked = [say("user", "Wet?")]
     row = Row(0, "row 1", {"prompt": asked, "tools": tools})
     options = {"tools": [TOOL], "add_generation_prompt": True, "return_dict": False}
     expected = renderer.tokenizer.apply_chat_template(asked, **options)
