@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from burnish.data import gym
-from burnish.data.files import READERS, reader_for
-from burnish.data.hub import read_data_set
+from burnish.data.formats import gym
+from burnish.data.formats.arrow import without_padding
+from burnish.data.formats.data_sets import read_data_set
+from burnish.data.formats.opening import unopened
+from burnish.data.formats.readers import READERS, reader_for
+from burnish.data.formats.stream import Records, Stream
+from burnish.data.json_values import in_json_types
 from burnish.data.limits import too_deep
-from burnish.data.padding import without_padding
-from burnish.data.stream import Records, Stream
 from burnish.errors import InputError
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -55,14 +57,10 @@ def _open_named(source: str, name: str | None, wanted: Collection[str]) -> Strea
     reader = reader_for(path.name)
     try:
         path.stat()
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError as error:
         on_hub = not reader and _HUB_NAME.fullmatch(source)
         hint = f" For a data set on the Hugging Face Hub, write {_HUB}{source}" if on_hub else ""
-        raise InputError(
-            f"{path} does not exist. Check the path; it is looked for from {Path.cwd()}.{hint}"
-        ) from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {str(error.strerror).lower()}.") from None
+        raise unopened(path, error, hint) from None
     if path.is_dir():
         folder = path.resolve()
         return read_data_set(str(folder), choices, name or ":".join([folder.name, *choices]), wanted)
@@ -95,7 +93,7 @@ def _read_memory(rows: Iterable[Any], name: str) -> Records:
         record = {}
         for column, cell in row.items():
             try:
-                record[_key(column)] = _plain(cell)
+                record[_key(column)] = in_json_types(cell, _plain, _key)
             except RecursionError:
                 raise too_deep(f"{name} row {number}") from None
             except TypeError as error:
@@ -107,15 +105,11 @@ def _read_memory(rows: Iterable[Any], name: str) -> Records:
 
 
 def _plain(value: Any) -> Any:
-    """The value in JSON's own types, so that it reads back from the run folder the same."""
-    if value is None or isinstance(value, str | int | float):
+    """Refuses a value that would not read back from the run folder the same."""
+    if isinstance(value, str | int | float):
         return value
-    if isinstance(value, Mapping):
-        return {_key(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
-        return _plain(value.tolist())
+        return in_json_types(value.tolist(), _plain, _key)
     raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 

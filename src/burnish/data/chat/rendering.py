@@ -12,9 +12,9 @@ from burnish.data.chat.endings import Endings, find_endings
 from burnish.data.chat.reasoning import MARKS, is_unfinished, opens_reasoning
 from burnish.data.chat.template import ANOTHER_TEMPLATE, MARK, QUESTION, Template, Unrenderable, tool_name
 from burnish.data.chat.turns import prompt_for
+from burnish.data.formats.opening import open_text
 from burnish.data.messages import Message, Prompt
 from burnish.data.table import Row
-from burnish.data.textfile import open_text
 from burnish.errors import InputError
 
 if TYPE_CHECKING:
@@ -87,11 +87,8 @@ class Renderer:
         with self._located(row):
             variables, system = _variables(row), _system(row)
             tools = [tool_name(tool) for tool in variables.pop("tools", [])]
-            lost = [
-                flag
-                for flag in self._flags
-                if flag != "--system-prompt" or str(self._system_prompt) not in text
-            ]
+            shown = ["--system-prompt"] if str(self._system_prompt) in text else []
+            lost = [flag for flag in self._flags if flag not in shown]
             lost += ["the column 'system'"] if system and system not in text else []
             lost += ["the column 'tools'"] if any(name not in text for name in tools) else []
             lost += ["the column 'chat_template_kwargs'"] if variables and not self.is_templated(text) else []
@@ -112,10 +109,8 @@ class Renderer:
         system = _system(row) or self._system_prompt
         if system is None or any(each["role"] == "system" and each["content"].strip() for each in messages):
             return messages
-        return [
-            {"role": "system", "content": system},
-            *(each for each in messages if each["role"] != "system"),
-        ]
+        others = [each for each in messages if each["role"] != "system"]
+        return [{"role": "system", "content": system}, *others]
 
     @contextlib.contextmanager
     def reading(self, row: Row) -> Iterator[Template]:

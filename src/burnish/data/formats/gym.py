@@ -1,13 +1,13 @@
 """reasoning-gym's tasks as data: `gym:NAME`, then any `:OPTION=VALUE`, and `:test` for the held-out rows."""
 
 import dataclasses
-import difflib
 import functools
-import json
 from collections.abc import Iterator
 from typing import Any
 
-from burnish.data.stream import Records, Stream
+from burnish.config.options import suggestion
+from burnish.data.formats.stream import Records, Stream
+from burnish.data.json_values import json_in
 from burnish.errors import InputError
 from burnish.extras import import_extra
 
@@ -29,13 +29,13 @@ def task_of(source: str) -> Any:
     name, *parts = source.removeprefix(PREFIX).split(":")
     known = gym.factory.DATASETS
     if name not in known:
-        close = difflib.get_close_matches(name, known, n=3) or sorted(known)
-        raise InputError(f"reasoning-gym has no task '{name}'. It has: {', '.join(close)}.")
+        hint = suggestion(name, known) or f" It has: {', '.join(sorted(known))}."
+        raise InputError(f"reasoning-gym has no task '{name}'.{hint}")
     fields, options = [each.name for each in dataclasses.fields(known[name][1])], dict[str, Any]()
     for key, equals, text in (part.partition("=") for part in parts if part != TEST):
         if key not in fields or not equals:
             raise InputError(f"Write {name}:OPTION=VALUE, not '{key}'. Its options are {', '.join(fields)}.")
-        options[key] = _typed(text)
+        options[key] = json_in(text.lower() if text in ("True", "False") else text, default=text)
     try:
         options = {"size": TRAINING_ROWS, "seed": 0} | options
         if TEST in parts:
@@ -64,10 +64,3 @@ def _items(source: str) -> Iterator[dict[str, Any]]:
         yield from (task[index] for index in range(len(task)))
     except Exception as error:
         raise InputError(f"The task {source} cannot make its items: {error!r}. Check its options.") from error
-
-
-def _typed(text: str) -> Any:
-    try:
-        return json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
-        return text
