@@ -192,7 +192,7 @@ def test_async_functions_run_together_on_one_lasting_loop_even_inside_another():
         return totals
 
     assert asyncio.run(notebook()) == [[2, 2], [2, 2]]
-    assert "burnish-rewards" not in [thread.name for thread in threading.enumerate()]
+    assert "burnish-event-loop" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_logged_metrics_and_extras(caplog):

@@ -146,7 +146,7 @@ def test_a_blocked_event_loop_here_is_replaced():
     with closing(Rewards([ACT_LATER], workers=0, timeout=0.1)) as rewards:
         assert rewards.score(samples("spin spin"), None).failures == 2
         assert rewards.score(samples("ok"), None).total == [1]
-    eventually(lambda: "burnish-rewards" not in [thread.name for thread in threading.enumerate()])
+    eventually(lambda: "burnish-event-loop" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_workers_share_the_samples_and_a_batch_stays_whole():

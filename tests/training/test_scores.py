@@ -14,7 +14,8 @@ from burnish.data import PROMPTS as PROMPT_SHAPE
 from burnish.data import TARGETS, open_table
 from burnish.data.exposure import Exposure
 from burnish.display.summary import Outcome, Summary, print_summary
-from burnish.rewards import Rewards, Sample, Scores, waiting
+from burnish.rewards import Rewards, Sample, Scores
+from burnish.workers import waiting
 
 FAILS_ON_ODD = "def mark(completion, answer):\n    return 1 / (int(answer) % 2 == 0)\n"
 CHATS = [{"prompt": row["prompt"], "completion": "ab"[n % 2]} for n, row in enumerate(PROMPTS)]

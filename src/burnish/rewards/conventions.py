@@ -7,11 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from burnish.errors import InputError
-from burnish.rewards.calls import LOGGERS, Call
+from burnish.rewards.results import Result
 from burnish.rewards.samples import Sample
+from burnish.workers.calls import Call
 
-_BATCH_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", *LOGGERS}
-_SAMPLE_KEYWORDS = {"prompt", "completion", "completion_ids", "trainer_state", *LOGGERS}
+NOUN = "reward"
+_LOGGERS = ("log_metric", "log_extra")
+_BATCH_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", *_LOGGERS}
+_SAMPLE_KEYWORDS = {"prompt", "completion", "completion_ids", "trainer_state", *_LOGGERS}
 _BEGUN = "starts_in_reasoning"
 
 # Seconds. A judge that takes a batch may well go through it one sample at a time.
@@ -46,17 +49,16 @@ class Convention:
 
     def calls(self, samples: Sequence[Sample], timeout: float | None, key: tuple[object, ...]) -> list[Call]:
         """The calls that score the samples. Their arguments are copies, so a function may change them."""
-        loggers, takes_state = tuple(filter(self._takes, LOGGERS)), self._takes("trainer_state")
+        loggers, takes_state = tuple(filter(self._takes, _LOGGERS)), self._takes("trainer_state")
         timeout = timeout or (SAMPLE_TIMEOUT if self._per_sample else BATCH_TIMEOUT)
         if self._per_sample:
             parts = [(range(row, row + 1), self._for_sample(sample)) for row, sample in enumerate(samples)]
         else:
             parts = [(range(len(samples)), self._for_batch(samples))] if samples else []
         keys = [(*key, self._name, row if e.place is None else e.place) for row, e in enumerate(samples)]
-        return [
-            Call(self._name, arguments, loggers, takes_state, rows, self._per_sample, timeout, keys[rows[0]])
-            for rows, arguments in parts
-        ]
+        result = functools.partial(Result, 1 if self._per_sample else len(samples), self._per_sample)
+        common = (NOUN, self._name, result, loggers, takes_state, self._per_sample, timeout)
+        return [Call(*common, arguments, rows, keys[rows[0]]) for rows, arguments in parts]
 
     def _takes(self, keyword: str) -> bool:
         return keyword not in self._fixed and (self._takes_anything or keyword in self._named)

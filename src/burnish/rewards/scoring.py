@@ -8,17 +8,16 @@ from typing import Any
 
 from burnish.display.text import never_applied
 from burnish.errors import InputError
-from burnish.rewards import waiting
-from burnish.rewards.calls import Call, Outcome, Outcomes
 from burnish.rewards.choice import Choice
-from burnish.rewards.conventions import Convention
-from burnish.rewards.inprocess import InProcessRunner
-from burnish.rewards.pool import Pool
-from burnish.rewards.protocol import Description
+from burnish.rewards.conventions import NOUN
+from burnish.rewards.results import Result
 from burnish.rewards.samples import Sample, Scores, weighted_sum
-from burnish.rewards.specs import Spec, can_hang, is_users_code, name_of, resolve
-from burnish.rewards.versions import version_of
+from burnish.rewards.specs import Description, Spec, can_hang, is_users_code, load, name_of, portable, resolve
 from burnish.runlog.state import TrainerState
+from burnish.workers import waiting
+from burnish.workers.calls import Call, Outcomes
+from burnish.workers.inprocess import InProcessRunner
+from burnish.workers.pool import Pool
 
 logger = logging.getLogger("burnish")
 
@@ -47,14 +46,10 @@ class Rewards:
             for name, spec in named.items()
             if name not in apart
         }
-        described = {
-            name: Description(
-                Convention(reward.function, name), reward.reference, version_of(reward.function)
-            )
-            for name, reward in self._here.items()
-        }
+        described = {name: Description(reward, name) for name, reward in self._here.items()}
         self._runner = InProcessRunner({name: reward.function for name, reward in self._here.items()})
-        self._pool = Pool(apart, workers or 1) if apart else None
+        sent = {name: portable(spec, name) for name, spec in apart.items()}
+        self._pool = Pool(sent, load, workers or 1, NOUN) if apart else None
         described |= self._pool.descriptions if self._pool else {}
 
         self.models = {name: reward.model for name, reward in self._here.items() if reward.model}
@@ -118,8 +113,8 @@ class Rewards:
             for call in convention.calls(samples, self._timeout_of(name), key)
         ]
         state, outcomes = trainer_state or TrainerState(), Outcomes()
-        apart = [call for call in calls if call.reward not in self._here]
-        here = [call for call in calls if call.reward in self._here]
+        apart = [call for call in calls if call.name not in self._here]
+        here = [call for call in calls if call.name in self._here]
         with waiting.watched([*apart, *here], outcomes, self._report_slow):
             if self._pool:
                 self._pool.run(apart, state, outcomes)
@@ -127,15 +122,15 @@ class Rewards:
 
         scores = Scores([], {name: [None] * len(samples) for name in self.names}, [()] * len(samples))
         for call in calls:
-            name, outcome = call.reward, outcomes[call]
+            name, outcome = call.name, outcomes[call]
             for position, value in outcome.values.items():
                 scores.by_name[name][call.rows[position]] = value
             for position, failure in outcome.errors.items():
                 scores.failed[call.rows[position]] += (name,)
-                scores.first_failure = scores.first_failure or failure.sentence(name)
+                scores.first_failure = scores.first_failure or failure.sentence(call)
                 self._warn_once(
                     (name, "failure", failure.verb),
-                    f"{failure.sentence(name)} Such samples get the worst score; later ones are only counted."
+                    f"{failure.sentence(call)} Such samples get the worst score; later ones are only counted."
                     f"\n{failure.trace}".rstrip(),
                 )
             self._collect_logs(scores, name, call, outcome)
@@ -148,10 +143,10 @@ class Rewards:
         return str(self._here[name].reference).replace(self.models[name], "") if name in self.models else spec
 
     def _report_slow(self, call: Call) -> None:
-        if call.reward not in self.models:
+        if call.name not in self.models:
             self._warn_once(
-                (call.reward, "slow"),
-                f"The reward '{call.reward}' has not answered for {waiting.PATIENCE_SECONDS:g} s, "
+                (call.name, "slow"),
+                f"The reward '{call.name}' has not answered for {waiting.PATIENCE_SECONDS:g} s, "
                 f"and may hang. The call fails after {call.timeout:g} s; --reward-timeout sets that.",
             )
 
@@ -159,7 +154,7 @@ class Rewards:
         # A model always ends, and takes as long as this machine needs.
         return math.inf if name in self._here and self._here[name].model else self._timeout
 
-    def _collect_logs(self, scores: Scores, name: str, call: Call, outcome: Outcome) -> None:
+    def _collect_logs(self, scores: Scores, name: str, call: Call, outcome: Result) -> None:
         for metric, value in outcome.metrics:
             scores.metrics.setdefault(metric, []).append(value)
         for column, values in outcome.extras.items():

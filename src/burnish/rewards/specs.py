@@ -15,6 +15,7 @@ from burnish.extras import require_extra
 from burnish.rewards import builtin
 from burnish.rewards.choice import Choice
 from burnish.rewards.conventions import Convention
+from burnish.rewards.versions import version_of
 
 Spec = str | Callable[..., Any]
 
@@ -29,6 +30,15 @@ class Reward:
     start: Callable[[str, str], None] = lambda device, dtype: None
     close: Callable[[], None] = lambda: None
     model: str | None = None
+
+
+class Description:
+    """What the trainer knows of a reward, whichever process holds its function."""
+
+    def __init__(self, reward: Reward, name: str) -> None:
+        self.convention = Convention(reward.function, name)
+        self.reference = reward.reference
+        self.version = version_of(reward.function)
 
 
 def name_of(spec: Spec) -> str:
@@ -60,6 +70,12 @@ def portable(spec: Spec, name: str) -> Spec:
         return load_object(spec) if is_script or location == "__main__" else spec
     Convention(spec, name)  # Refuses a model before its weights are copied.
     return reference_to(spec) or spec
+
+
+def load(spec: Spec, name: str) -> tuple[Callable[..., Any], Description]:
+    """A worker's side of `portable`."""
+    reward = resolve(spec, trust_remote_code=False)
+    return reward.function, Description(reward, name)
 
 
 def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:

@@ -1,4 +1,4 @@
-"""Runs reward functions in worker processes, which are replaced when they crash or hang."""
+"""Runs users' functions in worker processes, which are replaced when they crash or hang."""
 
 import io
 import sys
@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
 
 from burnish.errors import InputError
-from burnish.rewards.calls import Call, Failure, Outcome, Outcomes
-from burnish.rewards.inprocess import POLL_SECONDS
-from burnish.rewards.process import Lost, WorkerProcess
-from burnish.rewards.protocol import Begin, Description, Finish, Setup
-from burnish.rewards.specs import Spec, portable
-from burnish.rewards.state import Feed
 from burnish.runlog.state import TrainerState
+from burnish.workers.calls import Call, Failure, Outcome, Outcomes
+from burnish.workers.inprocess import POLL_SECONDS
+from burnish.workers.process import Lost, WorkerProcess
+from burnish.workers.protocol import Begin, Finish, Loader, Setup
+from burnish.workers.state import Feed
 
 T = TypeVar("T")
 
@@ -30,9 +29,9 @@ _GRACE_SECONDS = 1
 class Pool:
     """Only workers import the user's code, so what it loads takes no memory in the trainer."""
 
-    def __init__(self, specs: Mapping[str, Spec], size: int) -> None:
+    def __init__(self, specs: Mapping[str, object], load: Loader, size: int, noun: str) -> None:
         self._names = list(specs)
-        setup = Setup(list(sys.path), list(sys.argv), self._names, _pickled(specs))
+        setup = Setup(list(sys.path), list(sys.argv), noun, load, self._names, _pickled(specs, noun))
         self._workers = [_Worker(setup, Path.cwd()) for _ in range(size)]
         [self.descriptions] = self._on_each(self._workers[:1], _Worker.start)
 
@@ -61,7 +60,7 @@ class Pool:
         own = {worker: deque[Call]() for worker in self._workers}
         for call in calls:
             if not call.per_sample:
-                own[self._workers[self._names.index(call.reward) % len(own)]].append(call)
+                own[self._workers[self._names.index(call.name) % len(own)]].append(call)
         suspects = self._on_each(
             self._workers, lambda worker: worker.work(own[worker], shared, state, outcomes, together)
         )
@@ -70,7 +69,7 @@ class Pool:
     def _on_each(self, workers: list["_Worker"], task: Callable[["_Worker"], T]) -> list[T]:
         """A thread waits on each worker, so that none holds up another."""
         try:
-            with ThreadPoolExecutor(len(workers), "burnish-reward-worker") as threads:
+            with ThreadPoolExecutor(len(workers), "burnish-worker") as threads:
                 try:
                     futures = [threads.submit(task, worker) for worker in workers]
                     while wait(futures, POLL_SECONDS).not_done:
@@ -96,27 +95,28 @@ class _Worker:
     def __init__(self, setup: Setup, folder: Path) -> None:
         self.setup, self.folder = setup, folder
         self.process: WorkerProcess | None = None
-        self._descriptions: dict[str, Description] = {}
+        self._descriptions: dict[str, Any] = {}
         self._feed = Feed()
         self._held: dict[int, Call] = {}
         """Async calls that the process has begun."""
         self._dismissed = False
 
-    def start(self) -> dict[str, Description]:
+    def start(self) -> dict[str, Any]:
         if self.process and self.process.is_alive:
             return self._descriptions
         if self.process:
             self.process.kill()
+        noun = self.setup.noun
         try:
             self.process, self._feed = WorkerProcess(self.folder), Feed()
             if self._dismissed:
                 self.process.hang_up()
             answer = self.process.ask(self.setup, _START_SECONDS)
         except OSError as error:
-            raise InputError(f"Cannot start a reward worker: {error}. Lower --reward-workers.") from error
+            raise InputError(f"Cannot start a {noun} worker: {error}. Lower --{noun}-workers.") from error
         except Lost as lost:
             what = f"crashed the worker ({lost.how})" if lost.how else f"took over {_START_SECONDS} s"
-            message = f"Loading the rewards ({', '.join(self.setup.names)}) {what}.\n{lost.trace}"
+            message = f"Loading the {noun}s ({', '.join(self.setup.names)}) {what}.\n{lost.trace}"
             raise InputError(message.rstrip()) from None
         if isinstance(answer, str):
             self.process.kill()
@@ -199,16 +199,15 @@ def _blamed(call: Call, lost: Lost) -> Outcome:
     return call.failed(Failure("crashed", f"its process ({lost.how})", lost.trace))
 
 
-def _pickled(specs: Mapping[str, Spec]) -> bytes:
+def _pickled(specs: Mapping[str, object], noun: str) -> bytes:
     stream = io.BytesIO()
     pickler = cloudpickle.Pickler(stream)
     for name, spec in specs.items():
-        spec = portable(spec, name)
         try:
             pickler.dump(spec)
         except Exception as error:
             raise InputError(
-                f"The reward '{name}' cannot be sent to a worker: {error}. Have the function create that "
-                "object when it is first called, or give it as file.py:name, or use --reward-workers 0."
+                f"The {noun} '{name}' cannot be sent to a worker: {error}. Have the function create that "
+                f"object when it is first called, or give it as file.py:name, or use --{noun}-workers 0."
             ) from error
     return stream.getvalue()

@@ -13,7 +13,7 @@ Log = list[dict[str, Any]]
 
 
 def copies_of(state: TrainerState) -> Mapping[str, TrainerState]:
-    """One copy for each reward's name."""
+    """One copy for each function's name."""
     log, length = state.log_history, len(state.log_history)
     return _copies(_figures(state), lambda: [dict(row) for row in log[:length]])
 

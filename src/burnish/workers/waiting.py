@@ -1,10 +1,10 @@
-"""Says which reward a run is waiting for, long before its time limit is up."""
+"""Says which function a run is waiting for, long before its time limit is up."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from burnish.rewards.calls import Call, Outcomes
+from burnish.workers.calls import Call, Outcomes
 
 PATIENCE_SECONDS = 5.0
 
@@ -21,7 +21,7 @@ def watched(calls: Sequence[Call], outcomes: Outcomes, report: Callable[[Call], 
             if idle == 5 and (call := next((each for each in calls if outcomes.awaits(each)), None)):
                 report(call)
 
-    threading.Thread(target=watch, name="burnish-reward-watch", daemon=True).start()
+    threading.Thread(target=watch, name="burnish-watch", daemon=True).start()
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """A worker process as the trainer sees it: started, spoken to, and ended with all its children."""
 
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -12,12 +13,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from burnish.errors import InputError
-from burnish.rewards.protocol import receive, send
 
-_HERE = Path(__file__).parent
+_BURNISH = Path(__file__).parents[1]
 _PROGRAM = (
     "import sys; sys.path.insert(0, sys.argv[1]); import burnish; del sys.path[0]; "
-    "from burnish.rewards.worker import main; main(*map(int, sys.argv[2:]))"
+    "from burnish.workers.worker import main; main(*map(int, sys.argv[2:]))"
 )
 # Leads the worker's process group, and kills it when the trainer's end of the pipe closes. A thread in
 # the worker could not: a function that holds the GIL would keep it from running.
@@ -46,6 +46,7 @@ class WorkerProcess:
             self._channel, far_end = socket.socketpair()
             self._traces, trace_end = os.pipe()
             ours.enter_context(self._channel)
+            self._answers = ours.enter_context(self._channel.makefile("rb"))
             ours.callback(os.close, self._traces)
             theirs.enter_context(far_end)
             theirs.callback(os.close, trace_end)
@@ -56,7 +57,7 @@ class WorkerProcess:
             ours.callback(guard.communicate)
             passed = (far_end.fileno(), trace_end)
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _PROGRAM, str(_HERE.parents[1]), *map(str, passed)],
+                [sys.executable, "-u", "-P", "-c", _PROGRAM, str(_BURNISH.parent), *map(str, passed)],
                 stdin=subprocess.DEVNULL,
                 cwd=folder,
                 pass_fds=passed,
@@ -75,9 +76,9 @@ class WorkerProcess:
         try:
             self._channel.settimeout(seconds)
             if message is not None:
-                send(self._channel, message)
-            return receive(self._channel)
-        except OSError as error:
+                self._channel.sendall(pickle.dumps(message))
+            return pickle.load(self._answers)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
             timed_out = isinstance(error, TimeoutError)
         if timed_out:
             self._process.send_signal(signal.SIGUSR2)  # It writes its stack, and dies.
@@ -103,7 +104,7 @@ class WorkerProcess:
         except BlockingIOError:
             return ""
         # The innermost frame comes first, so ours and all that follow are of no interest.
-        end = next((index for index, line in enumerate(lines) if str(_HERE) in line), len(lines))
+        end = next((index for index, line in enumerate(lines) if f"{_BURNISH}/" in line), len(lines))
         return "\n".join(filter(None, lines[:end]))
 
 

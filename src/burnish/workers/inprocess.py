@@ -1,4 +1,4 @@
-"""Runs reward functions in the training process."""
+"""Runs users' functions in the training process."""
 
 import asyncio
 import queue
@@ -10,10 +10,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from burnish.rewards.calls import Call, Outcome, Outcomes
-from burnish.rewards.state import copies_of
-from burnish.rewards.timelimit import TimeLimit, interrupt
 from burnish.runlog.state import TrainerState
+from burnish.workers.calls import Call, Outcome, Outcomes
+from burnish.workers.state import copies_of
+from burnish.workers.timelimit import TimeLimit, interrupt
 
 # Waits are this short, since an interrupt that another thread received does not end them.
 POLL_SECONDS = 0.1
@@ -40,14 +40,14 @@ class InProcessRunner:
             finished.put((call, outcome))
 
         def begin(call: Call, outcome: Outcome) -> None:
-            if (awaitable := outcome.begin(self._functions[call.reward], call, states)) is not None:
+            if (awaitable := outcome.begin(self._functions[call.name], call, states)) is not None:
                 self._loop = self._loop or _BackgroundLoop()
                 pending[call] = self._loop.submit(finish(call, outcome, awaitable))
 
         try:
             for call in calls:
                 if not outcomes.is_given_up(call):
-                    outcome, limit = Outcome(len(call.rows), call.per_sample), TimeLimit(call.timeout)
+                    outcome, limit = call.new_outcome(), TimeLimit(call.timeout)
                     limit.run(partial(begin, call, outcome))
                     if limit.expired:
                         outcomes.record(call, call.timed_out(limit.trace), hung=True)
@@ -80,7 +80,7 @@ class _BackgroundLoop:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._stopped = asyncio.Event()
-        self._thread = threading.Thread(target=self._serve, name="burnish-rewards", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="burnish-event-loop", daemon=True)
         self._thread.start()
 
     def submit(self, coroutine: Any) -> Future[None]:

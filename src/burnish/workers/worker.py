@@ -10,16 +10,13 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, BinaryIO
 
 from burnish.errors import InputError
-from burnish.rewards.calls import Outcome
-from burnish.rewards.conventions import Convention
-from burnish.rewards.process import WorkerProcess
-from burnish.rewards.protocol import Begin, Description, Finish, Setup, receive, send
-from burnish.rewards.specs import resolve
-from burnish.rewards.state import Mirror
-from burnish.rewards.versions import version_of
+from burnish.workers.calls import Outcome
+from burnish.workers.process import WorkerProcess
+from burnish.workers.protocol import Begin, Finish, Setup
+from burnish.workers.state import Mirror
 
 
 def main(channel_fd: int, trace_fd: int) -> None:
@@ -40,8 +37,9 @@ def main(channel_fd: int, trace_fd: int) -> None:
             signal.signal(*handlers.popitem())
 
     os.register_at_fork(after_in_child=after_fork)
-    with suppress(ConnectionError):
-        _Server(channel).serve()
+    with suppress(ConnectionError, EOFError, pickle.UnpicklingError):
+        # Not channel.makefile(), which would keep the socket open in a fork.
+        _Server(channel).serve(os.fdopen(channel_fd, "rb", closefd=False))
 
 
 class _Server:
@@ -52,20 +50,23 @@ class _Server:
         self._held: dict[int, tuple[Outcome, Awaitable[Any]]] = {}
         self._loop = asyncio.new_event_loop()
 
-    def serve(self) -> None:
+    def serve(self, requests: BinaryIO) -> None:
         try:
-            send(self._channel, self._load(receive(self._channel)))
+            self._send(self._load(pickle.load(requests)))
         except InputError as error:
-            send(self._channel, str(error))
+            self._send(str(error))
             return
         while True:
-            match receive(self._channel):
+            match pickle.load(requests):
                 case Begin() as request:
-                    send(self._channel, self._begin(request))
+                    self._send(self._begin(request))
                 case Finish(timeout):
                     self._loop.run_until_complete(self._finish(timeout))
 
-    def _load(self, setup: Setup) -> dict[str, Description]:
+    def _send(self, answer: object) -> None:
+        self._channel.sendall(pickle.dumps(answer))
+
+    def _load(self, setup: Setup) -> dict[str, Any]:
         sys.path[:], sys.argv[:] = setup.path, setup.argv
         specs, descriptions = pickle.Unpickler(io.BytesIO(setup.specs)), {}
         for name in setup.names:
@@ -73,22 +74,18 @@ class _Server:
                 spec = specs.load()
             except Exception as error:
                 raise InputError(
-                    f"The reward '{name}' cannot be rebuilt in a worker ({type(error).__name__}: {error}). "
-                    "Give it as file.py:name, or use --reward-workers 0."
+                    f"The {setup.noun} '{name}' cannot be rebuilt in a worker ({type(error).__name__}: "
+                    f"{error}). Give it as file.py:name, or use --{setup.noun}-workers 0."
                 ) from error
-            reward = resolve(spec, trust_remote_code=False)
-            self._functions[name] = reward.function
-            descriptions[name] = Description(
-                Convention(reward.function, name), reward.reference, version_of(reward.function)
-            )
+            self._functions[name], descriptions[name] = setup.load(spec, name)
         return descriptions
 
     def _begin(self, request: Begin) -> Outcome | None:
         call = request.call
         if request.news:
             self._state.update(request.news)
-        outcome = Outcome(len(call.rows), call.per_sample)
-        awaitable = outcome.begin(self._functions[call.reward], call, self._state.copies)
+        outcome = call.new_outcome()
+        awaitable = outcome.begin(self._functions[call.name], call, self._state.copies)
         if awaitable is None:
             return outcome
         self._held[request.key] = (outcome, awaitable)
@@ -96,14 +93,14 @@ class _Server:
 
     async def _finish(self, timeout: float) -> None:
         # Calls may be queuing behind a semaphore, so none is late while others keep finishing.
-        timer = self._loop.call_later(timeout, send, self._channel, None)
+        timer = self._loop.call_later(timeout, self._send, None)
 
         async def finish(key: int, outcome: Outcome, awaitable: Awaitable[Any]) -> None:
             nonlocal timer
             await outcome.finish(awaitable)
-            send(self._channel, (key, outcome))
+            self._send((key, outcome))
             timer.cancel()
-            timer = self._loop.call_later(timeout, send, self._channel, None)
+            timer = self._loop.call_later(timeout, self._send, None)
 
         held, self._held = self._held, {}
         await asyncio.gather(*(finish(key, *each) for key, each in held.items()))

@@ -15,7 +15,7 @@ _REPEAT_SECONDS = 0.2
 
 
 class _Expired(BaseException):
-    """No Exception, so that a grader's `except Exception` lets it through."""
+    """No Exception, so that a function's `except Exception` lets it through."""
 
 
 def interrupt(thread: threading.Thread) -> None:
