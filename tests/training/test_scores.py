@@ -15,7 +15,6 @@ from burnish.data import TARGETS, open_table
 from burnish.data.exposure import Exposure
 from burnish.display.summary import Outcome, Summary, print_summary
 from burnish.rewards import Rewards, Sample, Scores
-from burnish.workers import waiting
 
 FAILS_ON_ODD = "def mark(completion, answer):\n    return 1 / (int(answer) % 2 == 0)\n"
 CHATS = [{"prompt": row["prompt"], "completion": "ab"[n % 2]} for n, row in enumerate(PROMPTS)]
@@ -81,7 +80,7 @@ def test_a_reward_that_is_always_none_is_named(tiny_model, tmp_path, capsys):
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_reward_that_hangs_is_named_long_before_it_times_out(is_async, monkeypatch, caplog):
     reported = threading.Event()
-    monkeypatch.setattr(waiting, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("burnish.workers.calls.PATIENCE_SECONDS", 0.05)
     monkeypatch.setattr(
         caplog.handler, "emit", lambda record: (caplog.records.append(record), reported.set())
     )

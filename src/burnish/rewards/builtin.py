@@ -1,6 +1,8 @@
 """The built-in rewards, written as a user would write them."""
 
 import re
+import unicodedata
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
@@ -8,6 +10,7 @@ from fractions import Fraction
 from typing import Any
 
 from burnish.data.chat.reasoning import after_reasoning, in_think_marks
+from burnish.errors import InputError
 
 _DIGITS = r"(?: \d{1,3} (?:(?:,|\{,\})\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.]) \.\d+"
 _NUMBER = re.compile(
@@ -28,6 +31,12 @@ _ANSWER_BLOCK = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.
 # On the last line, or a number. Anywhere else, #### starts a heading.
 _GSM8K_RESULT = re.compile(r"####([^#\n].*\Z|\s*[-$]*\d[\d,.]*$)", re.MULTILINE)
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+# Chinese, Japanese and Thai put no spaces between words, so each of their characters counts as one.
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_NUMBER_WORD = r"(?:(?<!\w)-)?(?<![\w.])\d+(?:\.\d+)?(?!\w)"
+_DECORATION = re.compile(r"[\s_.,;:!?'\"]|(?<=\w)-(?=\w)")
+
+Words = tuple[str, ...]
 
 
 def final_answer(completion: str, starts_in_reasoning: bool = False) -> str:
@@ -104,6 +113,44 @@ class Overlong:
         ]
 
 
+class Choice:
+    """1 if the final answer names the row's label, and no other."""
+
+    def __init__(self) -> None:
+        self.labels: dict[Words, str] = {}
+        self._lengths: set[int] = set()
+
+    def add_labels(self, answers: Iterable[Any]) -> None:
+        for label in dict.fromkeys(_label(answer) for answer in answers if not is_blank(answer)):
+            if not (words := _words(label)):
+                raise InputError(
+                    f"The label {label!r} has no letter or digit for 'choice'. Use --reward exact."
+                )
+            known = self.labels.setdefault(words, label)
+            if _symbols(known) != _symbols(label):
+                raise InputError(
+                    f"The reward 'choice' ignores punctuation, so it cannot tell the label {known!r} from "
+                    f"{label!r}. Use --reward exact."
+                )
+            self._lengths.add(len(words))
+
+    def __call__(self, completion: str, answer: Any, starts_in_reasoning: bool = False) -> float | None:
+        if is_blank(answer):
+            return None
+        return float(self._named(final_answer(completion, starts_in_reasoning)) == {_words(_label(answer))})
+
+    def _named(self, text: str) -> set[Words]:
+        """A label that stands inside a longer one, as `card` in `lost card`, is not named by that."""
+        words, named, covered = _words(text), set(), 0
+        for start in range(len(words)):
+            found = (words[start : start + length] for length in self._lengths)
+            longest = max(filter(self.labels.__contains__, found), key=len, default=())
+            if longest and start + len(longest) > covered:
+                named.add(longest)
+                covered = start + len(longest)
+        return named
+
+
 def is_blank(answer: Any) -> bool:
     return answer is None or not str(answer).strip()
 
@@ -129,3 +176,22 @@ def _answer_value(answer: Any) -> Fraction:
     if len(numbers) != 1:
         raise ValueError(f"The answer {answer!r} must hold exactly one number, or end in '#### NUMBER'.")
     return numbers[0]
+
+
+def _label(answer: Any) -> str:
+    if isinstance(answer, list | dict):
+        raise InputError(f"The reward 'choice' takes one label a row, not {answer!r:.60}. Write a function.")
+    return final_answer(str(answer))
+
+
+def _symbols(label: str) -> str:
+    """Such as the ++ of C++, which is more than punctuation around the label."""
+    return re.sub(r"\w", "", _DECORATION.sub("", label))
+
+
+def _words(text: str) -> Words:
+    """A number is one word, sign and decimals included. Vowel signs and other marks belong to their word."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("_", " ")
+    marks = re.escape("".join(each for each in set(text) if unicodedata.category(each).startswith("M")))
+    found = re.finditer(rf"({_NUMBER_WORD})|[{_UNSPACED}]|(?:(?![{_UNSPACED}])[\w{marks}])+", text)
+    return tuple(re.sub(r"\.0+$", "", word[0]) if word[1] else word[0] for word in found)

@@ -8,14 +8,13 @@ from typing import Any
 
 from burnish.display.text import never_applied
 from burnish.errors import InputError
-from burnish.rewards.choice import Choice
+from burnish.rewards.builtin import Choice
 from burnish.rewards.conventions import NOUN
 from burnish.rewards.results import Result
 from burnish.rewards.samples import Sample, Scores, weighted_sum
 from burnish.rewards.specs import Description, Spec, can_hang, is_users_code, load, name_of, portable, resolve
 from burnish.runlog.state import TrainerState
-from burnish.workers import waiting
-from burnish.workers.calls import Call, Outcomes
+from burnish.workers.calls import PATIENCE_SECONDS, Call, Outcomes
 from burnish.workers.inprocess import InProcessRunner
 from burnish.workers.pool import Pool
 
@@ -115,7 +114,7 @@ class Rewards:
         state, outcomes = trainer_state or TrainerState(), Outcomes()
         apart = [call for call in calls if call.name not in self._here]
         here = [call for call in calls if call.name in self._here]
-        with waiting.watched([*apart, *here], outcomes, self._report_slow):
+        with outcomes.watched([*apart, *here], self._report_slow):
             if self._pool:
                 self._pool.run(apart, state, outcomes)
             self._runner.run(here, state, outcomes)
@@ -146,7 +145,7 @@ class Rewards:
         if call.name not in self.models:
             self._warn_once(
                 (call.name, "slow"),
-                f"The reward '{call.name}' has not answered for {waiting.PATIENCE_SECONDS:g} s, "
+                f"The reward '{call.name}' has not answered for {PATIENCE_SECONDS:g} s, "
                 f"and may hang. The call fails after {call.timeout:g} s; --reward-timeout sets that.",
             )
 

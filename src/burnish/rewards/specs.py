@@ -13,7 +13,6 @@ from burnish.config.references import REWARD_FORMS, absolute_reference, load_obj
 from burnish.errors import InputError
 from burnish.extras import require_extra
 from burnish.rewards import builtin
-from burnish.rewards.choice import Choice
 from burnish.rewards.conventions import Convention
 from burnish.rewards.versions import version_of
 
@@ -85,7 +84,7 @@ def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
     if spec in ("exact", "number"):
         return Reward(getattr(builtin, spec), spec)
     if spec == "choice":
-        return Reward(Choice(), spec)
+        return Reward(builtin.Choice(), spec)
     if spec in _VERIFIERS:
         return Reward(load_object(str(portable(spec, spec))), spec)
 

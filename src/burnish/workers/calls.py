@@ -4,10 +4,11 @@ Calls and outcomes are plain data and a call shares nothing with other calls, so
 """
 
 import inspect
+import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from burnish.display.text import one_line
 from burnish.seeding import seeded
 
 HANGS_IN_A_ROW = 3
+PATIENCE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,25 @@ class Outcomes:
         if hung:
             self._hung[call.name].append(call.rows.start)
 
-    def __len__(self) -> int:
-        return len(self._known)
+    @contextmanager
+    def watched(self, calls: Sequence[Call], report: Callable[[Call], None]) -> Iterator[None]:
+        """Reports the first unfinished call whenever none has finished for a while, long before its limit."""
+        over = threading.Event()
 
-    def awaits(self, call: Call) -> bool:
+        def watch() -> None:
+            done, idle = 0, 0
+            while not over.wait(PATIENCE_SECONDS / 5):
+                idle, done = idle + 1 if len(self._known) == done else 0, len(self._known)
+                if idle == 5 and (call := next(filter(self._awaits, calls), None)):
+                    report(call)
+
+        threading.Thread(target=watch, name="burnish-watch", daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+
+    def _awaits(self, call: Call) -> bool:
         return call not in self._known and not self.is_given_up(call)
 
     def is_given_up(self, call: Call) -> bool:
