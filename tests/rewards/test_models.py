@@ -107,5 +107,5 @@ def test_a_head_is_never_initialised(tmp_path, tiny_model):
     config = json.loads((folder / "config.json").read_text())
     config |= {"architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match=r"no weights for score\.weight"):
+    with pytest.raises(InputError, match=r"lacks weights.*score\.weight.*no trained head"):
         Rewards([f"model:{folder}"]).start("cpu")

@@ -19,7 +19,13 @@ _MOST_PADDING = 0.1
 class Network:
     def __init__(self, name: str, probe: list[int], *, trust_remote_code: bool) -> None:
         """`probe` is a short input, with which to find out whether the model ignores padding."""
-        model = _load(name, trust_remote_code)
+        options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+        try:
+            model = adapters.load_merged(AutoModelForSequenceClassification, name, **options)
+        except InputError as error:
+            if "lacks weights" not in str(error):
+                raise
+            raise InputError(f"{error} A reward model with no trained head would score at random.") from None
         vocabulary.require_rows(model, name, hub.load_tokenizer(name, trust_remote_code=trust_remote_code))
         self._model = model.eval().requires_grad_(False)
         accelerate(self._model)
@@ -88,22 +94,3 @@ class Network:
     def _ignores_padding(self, probe: list[int]) -> bool:
         alone, padded = self._forward([probe]), self._forward([probe], extra_padding=3)
         return torch.allclose(alone, padded, rtol=1e-4, atol=1e-5)
-
-
-def _load(name: str, trust_remote_code: bool) -> Any:
-    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
-    if hub.load_adapter_config(name):
-        return adapters.load_merged(AutoModelForSequenceClassification, name, **options)
-    try:
-        with hub.quiet():
-            model, report = AutoModelForSequenceClassification.from_pretrained(
-                name, output_loading_info=True, **options
-            )
-    except Exception as error:  # Each format of weights has its own exceptions.
-        raise InputError(f"Cannot load the weights of the reward model {name}: {error}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(
-            f"The reward model {name} has no weights for {', '.join(missing[:3])}, so its scores "
-            "would be random. Give a trained sequence classifier or reward model."
-        )
-    return model

@@ -14,9 +14,6 @@ logger = logging.getLogger("burnish")
 
 Messages = list[dict[str, Any]]
 
-# Tokenizers with no limit state an astronomical one.
-_NO_LIMIT = 10**9
-
 
 class _ModelReward:
     """A model's config and tokenizer at once, and its weights between `start` and `close`."""
@@ -46,11 +43,9 @@ class _ModelReward:
         return self._network
 
     def _encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        positions = getattr(self._config.get_text_config(), "max_position_embeddings", None) or 0
-        limit = min(
-            int(self._tokenizer.model_max_length),
-            positions - self._started.reserved_positions if positions > 0 else _NO_LIMIT,
-        )
+        positions = hub.context_of(self._config) - self._started.reserved_positions
+        # Tokenizers with no limit state an astronomical one.
+        limit = min(int(self._tokenizer.model_max_length), positions)
         ids = self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
         if len(ids) > limit:
             if not self._warned_of_length:

@@ -1,6 +1,5 @@
 """What a reward spec means."""
 
-import difflib
 import functools
 import re
 import sys
@@ -151,8 +150,9 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 def _suggestion(kind: str) -> str:
-    close = difflib.get_close_matches(kind.lower(), REWARD_FORMS, n=1, cutoff=0.7)
-    return f" Did you mean {REWARD_FORMS[close[0]]}?" if close else ""
+    from burnish.config.options import suggestion  # It loads pydantic, which would slow a worker's start.
+
+    return suggestion(kind.lower(), REWARD_FORMS, REWARD_FORMS.__getitem__)
 
 
 def _unknown(spec: str) -> InputError:
