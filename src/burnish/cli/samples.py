@@ -62,7 +62,7 @@ def samples(
         raise InputError(f"{path} has a line that is not a sample. Delete that line.") from None
     if not chosen:
         held = f"It has steps {min(steps)} to {max(steps)} of {', '.join(sorted(splits))}." if steps else ""
-        raise InputError(f"{run} has no such sample{' with a reward' * bool(count)}. {held}".rstrip())
+        raise InputError(f"{run} has no such sample{' with a reward' if count else ''}. {held}".rstrip())
     print("\n".join(map(json.dumps, chosen)) if as_json else "\n\n".join(map(_shown, chosen)))
 
 
@@ -85,7 +85,7 @@ def _shown(sample: Sample) -> str:
     figures = {"reward": sample.get("reward"), "advantage": sample.get("advantage")}
     figures |= rewards if len(rewards := sample.get("rewards", {})) > 1 else {}
     notes += [f"{name} {figure(value)}" for name, value in figures.items() if value is not None]
-    notes += [f"{sample['length']} tokens", "cut off" * sample["truncated"]]
+    notes += [f"{sample['length']} tokens", "cut off" if sample["truncated"] else None]
     prompt = sample["prompt"]
     turns = [("prompt", prompt)] if isinstance(prompt, str) else [(e["role"], e["content"]) for e in prompt]
     lines = [

@@ -150,4 +150,6 @@ class Display(logging.Handler):
             if key in self._sample:
                 text = one_line(self._sample[key], max(self._console.width - 8, 20))
                 lines.append(Text.assemble((f"{label}  ", "dim"), text, no_wrap=True))
-        return Group(progress, *lines, *[Text(STOPPING, "yellow")] * self._stopping)
+        if self._stopping:
+            lines.append(Text(STOPPING, "yellow"))
+        return Group(progress, *lines)

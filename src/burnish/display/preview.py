@@ -25,7 +25,7 @@ def print_preview(preview: Preview) -> None:
     lines = [Text(f"\nThe first prompt, as the model sees it ({preview.prompt_tokens} tokens):", "bold")]
     lines += [Text(inert(preview.prompt)), Text("\nCompletions:", "bold")]
     for sample in preview.samples:
-        notes = [f"row {sample['row'] + 1}", sample.get("side"), "cut off" * sample["truncated"]]
+        notes = [f"row {sample['row'] + 1}", sample.get("side"), "cut off" if sample["truncated"] else None]
         if "reward" in sample:
             notes.append("unscored" if sample["reward"] is None else f"reward {figure(sample['reward'])}")
         label = f"[{', '.join(filter(None, notes))}] "

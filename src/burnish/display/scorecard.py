@@ -19,10 +19,14 @@ def render_scorecard(card: dict[str, Any]) -> str:
     mark = f"A pass is {card['pass_mark']:g} or more from the reward '{inert(card['pass_reward'])}'."
     lines += [f"{card['rows']} rows, {each}. {mark}", ""]
 
-    rows = [["", *(f"{title} (95% interval)" for title in sides), *["change, row by row"] * bool(base)]]
+    rows = [["", *(f"{title} (95% interval)" for title in sides)]]
+    if base:
+        rows[0].append("change, row by row")
     for name in card["measures"]:
         cells = [_interval(side["measures"].get(name), card["rows"]) for side in sides.values()]
-        rows.append([name, *cells, *[_interval(changes.get(name), card["rows"], signed=True)] * bool(base)])
+        if base:
+            cells.append(_interval(changes.get(name), card["rows"], signed=True))
+        rows.append([name, *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -43,7 +47,7 @@ def render_scorecard(card: dict[str, Any]) -> str:
         notes.append(
             f"{card['trained_rows']} more rows are left out, because it was trained on their prompts."
         )
-    return "\n".join([*lines, *[""] * bool(notes), *notes])
+    return "\n".join([*lines, "", *notes] if notes else lines)
 
 
 def _interval(measure: dict[str, Any] | None, rows: int, signed: bool = False) -> str:
@@ -52,5 +56,6 @@ def _interval(measure: dict[str, Any] | None, rows: int, signed: bool = False) -
     spread = (
         "no spread" if measure["low"] is None else f"{figure(measure['low'])} to {figure(measure['high'])}"
     )
-    fewer = f", {measure['rows']} rows" * (measure["rows"] < rows)
-    return f"{'+' * (signed and measure['mean'] >= 0)}{figure(measure['mean'])} ({spread}{fewer})"
+    fewer = f", {measure['rows']} rows" if measure["rows"] < rows else ""
+    sign = "+" if signed and measure["mean"] >= 0 else ""
+    return f"{sign}{figure(measure['mean'])} ({spread}{fewer})"

@@ -44,7 +44,7 @@ class Summary:
 
 
 def print_summary(summary: Summary) -> None:
-    steps = f"{summary.steps} step{'s' * (summary.steps != 1)}"
+    steps = "1 step" if summary.steps == 1 else f"{summary.steps} steps"
     lines = [Text(f"\nTrained {steps} in {duration(summary.seconds)}.", "bold")]
     for outcome in summary.outcomes:
         lines += _verdict(outcome)

@@ -98,13 +98,14 @@ def _verdict(signals: Signals, findings: list[Finding]) -> str:
     if not signals.log.series:
         return "Nothing is logged yet."
     counts = {severity: sum(each.severity == severity for each in findings) for severity in SEVERITIES}
-    tally = ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
+    tally = ", ".join(f"{count} {name}{'s' if count > 1 else ''}" for name, count in counts.items() if count)
     if counts["error"]:
         return f"The run went wrong: {tally}."
     if counts["warning"]:
         return f"The run needs a look: {tally}."
     little = not signals.goal or len(signals.goal.series) < 2 * FEWEST_ROWS
-    return f"No fault found{', in a log too short to show much' * little}{f' ({tally})' * bool(tally)}."
+    verdict = "No fault found, in a log too short to show much" if little else "No fault found"
+    return f"{verdict} ({tally})." if tally else f"{verdict}."
 
 
 def _progress(signals: Signals, goal: Goal, findings: list[Finding]) -> Progress:

@@ -72,9 +72,8 @@ def _choice(choice: Choice) -> str:
         return text
     if len(choice.ties) > MOST_LISTED:
         return f"{text}; {len(choice.ties)} others from step {choice.ties[0]} on are within noise of it"
-    return (
-        f"{text}; within noise of it: step{'s' * (len(choice.ties) > 1)} {', '.join(map(str, choice.ties))}"
-    )
+    steps = "steps" if len(choice.ties) > 1 else "step"
+    return f"{text}; within noise of it: {steps} {', '.join(map(str, choice.ties))}"
 
 
 def _plain(text: str) -> str:

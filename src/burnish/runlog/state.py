@@ -33,5 +33,5 @@ class TrainerState:
         with path.open("w", encoding="utf-8", newline="\n") as file:
             file.write(f"{head}[")
             for number, row in enumerate(self.log_history):
-                file.write(f"{',' * bool(number)}\n    {json.dumps(row)}")
+                file.write(f"{',' if number else ''}\n    {json.dumps(row)}")
             file.write("\n  ]\n}\n")

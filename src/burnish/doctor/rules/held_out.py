@@ -64,7 +64,7 @@ def _best_before_decline(signals: Signals, goal: Goal) -> int | None:
         return None
     # The best of many evaluations is high by luck, the more so the more there are.
     chance = noise * (CLEAR + math.sqrt(math.log(len(values))))
-    return best if decline > max(chance, abs(values[best]) / 20, 0.01 * (goal.sign < 0)) else None
+    return best if decline > max(chance, abs(values[best]) / 20, 0.01 if goal.sign < 0 else 0) else None
 
 
 def choose_checkpoint(signals: Signals) -> Choice | None:

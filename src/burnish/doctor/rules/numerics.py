@@ -42,7 +42,8 @@ def non_finite(signals: Signals) -> Finding | None:
     keys = sorted(bad, key=lambda key: (key != "loss", key != "grad_norm", -len(bad[key])))
     rows, whole = bad[keys[0]], log.series[keys[0]]
     counts = ", ".join(f"{key} in {len(bad[key])} of {len(log.series[key])} rows" for key in keys[:3])
-    evidence = f"NaN or infinity: {counts}{f', and {len(keys) - 3} more metrics' * (len(keys) > 3)}."
+    more = f", and {len(keys) - 3} more metrics" if len(keys) > 3 else ""
+    evidence = f"NaN or infinity: {counts}{more}."
     if rows.key not in ("loss", "grad_norm"):
         if signals.get("loss"):
             evidence += " The training loss stayed finite, so the run did not diverge."
@@ -107,9 +108,10 @@ class Spike:
 
     def __str__(self) -> str:
         others = self.count - len(self.rows)
+        more = f" Other rows that stand out: {others}." if others else ""
         return (
             f"{self.rows.key} reached {amount(self.peak)} at {steps_of(self.rows)}, against "
-            f"{amount(self.usual)} just before.{f' Other rows that stand out: {others}.' * bool(others)}"
+            f"{amount(self.usual)} just before.{more}"
         )
 
 
