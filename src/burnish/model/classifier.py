@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from burnish.errors import InputError
-from burnish.model import adapters, hub, vocabulary
+from burnish.model import adapters, vocabulary
 from burnish.model.device import narrow_frozen_layers
 from burnish.model.kernel import accelerate
 
@@ -17,8 +17,7 @@ _MOST_PADDING = 0.1
 
 
 class Network:
-    def __init__(self, name: str, probe: list[int], *, trust_remote_code: bool) -> None:
-        """`probe` is a short input, with which to find out whether the model ignores padding."""
+    def __init__(self, name: str, tokenizer: Any, *, trust_remote_code: bool) -> None:
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
         try:
             model = adapters.load_merged(AutoModelForSequenceClassification, name, **options)
@@ -26,7 +25,7 @@ class Network:
             if "lacks weights" not in str(error):
                 raise
             raise InputError(f"{error} A reward model with no trained head would score at random.") from None
-        vocabulary.require_rows(model, name, hub.load_tokenizer(name, trust_remote_code=trust_remote_code))
+        vocabulary.require_rows(model, name, tokenizer)
         self._model = model.eval().requires_grad_(False)
         accelerate(self._model)
         self._device = "cpu"
@@ -35,7 +34,7 @@ class Network:
         self._pad_id: int | None = getattr(self._config, "pad_token_id", None)
         if self._pad_id is not None and self._pad_id < 0:
             self._pad_id = None
-        self._most_padding = _MOST_PADDING if self._ignores_padding(probe) else 0.0
+        self._most_padding = _MOST_PADDING if self._ignores_padding(tokenizer) else 0.0
 
     def move(self, device: str, dtype: torch.dtype) -> None:
         """A decoder's layers compute in `dtype`. The head stays in float32, or close scores would tie."""
@@ -91,6 +90,7 @@ class Network:
         )
         return output.logits.float().cpu()
 
-    def _ignores_padding(self, probe: list[int]) -> bool:
+    def _ignores_padding(self, tokenizer: Any) -> bool:
+        probe = tokenizer("A short text.")["input_ids"]
         alone, padded = self._forward([probe]), self._forward([probe], extra_padding=3)
         return torch.allclose(alone, padded, rtol=1e-4, atol=1e-5)

@@ -29,8 +29,7 @@ class _ModelReward:
 
     def start(self, device: str, dtype: str) -> None:
         if self._network is None:
-            probe = self._tokenizer("A short text.")["input_ids"]
-            self._network = Network(self.name, probe, trust_remote_code=self._trust_remote_code)
+            self._network = Network(self.name, self._tokenizer, trust_remote_code=self._trust_remote_code)
             self._network.move(device, getattr(torch, dtype))
 
     def close(self) -> None:

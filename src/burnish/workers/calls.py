@@ -123,7 +123,8 @@ class Outcomes:
             done, idle = 0, 0
             while not over.wait(PATIENCE_SECONDS / 5):
                 idle, done = idle + 1 if len(self._known) == done else 0, len(self._known)
-                if idle == 5 and (call := next(filter(self._awaits, calls), None)):
+                awaited = (each for each in calls if each not in self._known and not self.is_given_up(each))
+                if idle == 5 and (call := next(awaited, None)):
                     report(call)
 
         threading.Thread(target=watch, name="burnish-watch", daemon=True).start()
@@ -131,9 +132,6 @@ class Outcomes:
             yield
         finally:
             over.set()
-
-    def _awaits(self, call: Call) -> bool:
-        return call not in self._known and not self.is_given_up(call)
 
     def is_given_up(self, call: Call) -> bool:
         hung = {row for row in self._hung[call.name] if row < call.rows.start}
