@@ -14,9 +14,6 @@ logger = logging.getLogger("burnish")
 
 Messages = list[dict[str, Any]]
 
-# Tokenizers with no limit state an astronomical one.
-_NO_LIMIT = 10**9
-
 
 class _ModelReward:
     """A model's config and tokenizer at once, and its weights between `start` and `close`."""
@@ -32,8 +29,7 @@ class _ModelReward:
 
     def start(self, device: str, dtype: str) -> None:
         if self._network is None:
-            probe = self._tokenizer("A short text.")["input_ids"]
-            self._network = Network(self.name, probe, trust_remote_code=self._trust_remote_code)
+            self._network = Network(self.name, self._tokenizer, trust_remote_code=self._trust_remote_code)
             self._network.move(device, getattr(torch, dtype))
 
     def close(self) -> None:
@@ -46,11 +42,9 @@ class _ModelReward:
         return self._network
 
     def _encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        positions = getattr(self._config.get_text_config(), "max_position_embeddings", None) or 0
-        limit = min(
-            int(self._tokenizer.model_max_length),
-            positions - self._started.reserved_positions if positions > 0 else _NO_LIMIT,
-        )
+        positions = hub.context_of(self._config) - self._started.reserved_positions
+        # Tokenizers with no limit state an astronomical one.
+        limit = min(int(self._tokenizer.model_max_length), positions)
         ids = self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
         if len(ids) > limit:
             if not self._warned_of_length:

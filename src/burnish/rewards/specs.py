@@ -1,6 +1,5 @@
 """What a reward spec means."""
 
-import difflib
 import functools
 import re
 import sys
@@ -13,8 +12,8 @@ from burnish.config.references import REWARD_FORMS, absolute_reference, load_obj
 from burnish.errors import InputError
 from burnish.extras import require_extra
 from burnish.rewards import builtin
-from burnish.rewards.choice import Choice
 from burnish.rewards.conventions import Convention
+from burnish.rewards.versions import version_of
 
 Spec = str | Callable[..., Any]
 
@@ -29,6 +28,15 @@ class Reward:
     start: Callable[[str, str], None] = lambda device, dtype: None
     close: Callable[[], None] = lambda: None
     model: str | None = None
+
+
+class Description:
+    """What the trainer knows of a reward, whichever process holds its function."""
+
+    def __init__(self, reward: Reward, name: str) -> None:
+        self.convention = Convention(reward.function, name)
+        self.reference = reward.reference
+        self.version = version_of(reward.function)
 
 
 def name_of(spec: Spec) -> str:
@@ -62,6 +70,12 @@ def portable(spec: Spec, name: str) -> Spec:
     return reference_to(spec) or spec
 
 
+def load(spec: Spec, name: str) -> tuple[Callable[..., Any], Description]:
+    """A worker's side of `portable`."""
+    reward = resolve(spec, trust_remote_code=False)
+    return reward.function, Description(reward, name)
+
+
 def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
     """The reward that a spec names, checked as far as is possible without weights."""
     if not isinstance(spec, str):
@@ -69,7 +83,7 @@ def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
     if spec in ("exact", "number"):
         return Reward(getattr(builtin, spec), spec)
     if spec == "choice":
-        return Reward(Choice(), spec)
+        return Reward(builtin.Choice(), spec)
     if spec in _VERIFIERS:
         return Reward(load_object(str(portable(spec, spec))), spec)
 
@@ -136,8 +150,9 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 def _suggestion(kind: str) -> str:
-    close = difflib.get_close_matches(kind.lower(), REWARD_FORMS, n=1, cutoff=0.7)
-    return f" Did you mean {REWARD_FORMS[close[0]]}?" if close else ""
+    from burnish.config.options import suggestion  # It loads pydantic, which would slow a worker's start.
+
+    return suggestion(kind.lower(), REWARD_FORMS, REWARD_FORMS.__getitem__)
 
 
 def _unknown(spec: str) -> InputError:
