@@ -1,5 +1,8 @@
 """The failures that a user is told about in a sentence, with no traceback."""
 
+import difflib
+from collections.abc import Callable, Iterable
+
 
 class BurnishError(Exception):
     """A run could not go on. The message names the cause and the fix."""
@@ -23,3 +26,10 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
         super().__init__(number)
         self.number = number
+
+
+def suggestion(
+    word: str, known: Iterable[str], spell: Callable[[str], str] = str, cutoff: float = 0.6
+) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {spell(close[0])}?" if close else ""

@@ -88,7 +88,7 @@ def test_one_flag_gives_data_reward_and_evaluation(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("task", "message"),
     [
-        ("chain_summ", "It has: chain_sum"),
+        ("chain_summ", "Did you mean chain_sum"),
         ("chain_sum:terms=2", "Its options are min_terms"),
         ("chain_sum:min_terms=0", "refuses its options"),
     ],

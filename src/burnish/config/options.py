@@ -1,13 +1,14 @@
 """How a setting is declared, the forms that it may be given in, and what is said when it is wrong."""
 
-import difflib
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationError
 from pydantic.fields import FieldInfo
+
+from burnish.errors import suggestion
 
 SECTIONS = ("Main", "Sampling", "Objective", "Optimisation", "Evaluation", "Data", "Saving", "Machine")
 
@@ -24,11 +25,6 @@ def section_of(field: FieldInfo) -> str:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def suggestion(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {spell(close[0])}?" if close else ""
 
 
 def override(values: Mapping[str, Any], changes: Mapping[str, Any], **more: Iterable[str]) -> dict[str, Any]:

@@ -13,10 +13,10 @@ import tomli_w
 
 from burnish.config.grpo import CHOICES
 from burnish.config.methods import SETTINGS
-from burnish.config.options import override, suggestion
+from burnish.config.options import override
 from burnish.config.references import load_object
 from burnish.config.settings import SETTLED, Settings
-from burnish.errors import InputError
+from burnish.errors import InputError, suggestion
 from burnish.text import as_text
 
 FORMAT = 2

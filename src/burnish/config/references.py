@@ -1,6 +1,5 @@
 """Python objects named by text: `file.py:name` and `package.module:name`."""
 
-import difflib
 import functools
 import hashlib
 import importlib
@@ -15,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from burnish.errors import InputError
+from burnish.errors import InputError, suggestion
 
 REWARD_FORMS = {
     "exact": "exact",
@@ -202,8 +201,8 @@ def _describe(error: BaseException) -> str:
 
 def _alternatives(owner: object, name: str) -> str:
     names = [each for each in dir(owner) if not each.startswith("_")]
-    if close := difflib.get_close_matches(name, names, n=1):
-        return f" Did you mean '{close[0]}'?"
+    if hint := suggestion(name, names, repr):
+        return hint
     home = getattr(owner, "__name__", None)
     own = [each for each in names if getattr(getattr(owner, each, None), "__module__", "") == home]
     return f" It defines: {', '.join(own[:20])}." if own else ""

@@ -18,9 +18,8 @@ from burnish.config.options import (
     flag,
     option,
     override,
-    suggestion,
 )
-from burnish.errors import InputError
+from burnish.errors import InputError, suggestion
 
 TRACKERS = ("tensorboard", "wandb", "trackio")
 SETTLED = (

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any, cast
 
-from burnish.data.json_values import json_in
+from burnish.json_values import json_in
 
 Message = dict[str, Any]
 Prompt = str | list[Message]

@@ -14,9 +14,9 @@ from burnish.data.formats.data_sets import read_data_set
 from burnish.data.formats.opening import unopened
 from burnish.data.formats.readers import READERS, reader_for
 from burnish.data.formats.stream import Records, Stream
-from burnish.data.json_values import in_json_types
 from burnish.data.limits import too_deep
 from burnish.errors import InputError
+from burnish.json_values import in_json_types
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 

@@ -7,7 +7,7 @@ import torch
 
 from burnish.data.chat.reasoning import after_reasoning
 from burnish.errors import InputError
-from burnish.model import hub
+from burnish.model import family, hub
 from burnish.model.classifier import Network
 
 logger = logging.getLogger("burnish")
@@ -42,7 +42,7 @@ class _ModelReward:
         return self._network
 
     def _encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        positions = hub.context_of(self._config) - self._started.reserved_positions
+        positions = family.context_of(self._config) - self._started.reserved_positions
         # Tokenizers with no limit state an astronomical one.
         limit = min(int(self._tokenizer.model_max_length), positions)
         ids = self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
+from burnish.json_values import in_json_types
 from burnish.workers.calls import Failure, Outcome
 
 
@@ -27,7 +28,7 @@ class Result(Outcome):
         values = _plain(values)
         if self.per_sample and not (isinstance(values, list) and len(values) == 1):
             values = [values]
-        self.extras.setdefault(str(column), []).extend(map(_recordable, values))
+        self.extras.setdefault(str(column), []).extend(map(in_json_types, values))
 
     def fail(self, failure: Failure) -> None:
         self.values, self.errors = {}, dict.fromkeys(range(self.size), failure)
@@ -53,16 +54,6 @@ def _wrong(value: Any, expected: str) -> Failure:
 def _plain(value: Any) -> Any:
     """Arrays, tensors and their scalars as Python values."""
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _recordable(value: Any) -> Any:
-    """The value in JSON's types, which any process can read without the user's classes."""
-    value = _plain(value)
-    if isinstance(value, Mapping):
-        return {str(key): _recordable(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_recordable(each) for each in value]
-    return value if value is None or type(value) in (bool, int, float, str) else f"{value}"
 
 
 def _finite(value: Any) -> float | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.references import REWARD_FORMS, absolute_reference, load_object, names_code, reference_to
-from burnish.errors import InputError
+from burnish.errors import InputError, suggestion
 from burnish.extras import require_extra
 from burnish.rewards import builtin
 from burnish.rewards.conventions import Convention
@@ -102,8 +102,8 @@ def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
         return Reward(load_object(spec), absolute_reference(spec))
     except InputError as error:
         is_own_code = kind.endswith(".py") or Path(kind).exists() or Path(f"{kind}.py").exists()
-        if not is_own_code and (suggestion := _suggestion(kind)):
-            raise InputError(f"{str(error).rstrip('.')}.{suggestion}") from error
+        if not is_own_code and (hint := _suggestion(kind)):
+            raise InputError(f"{str(error).rstrip('.')}.{hint}") from error
         raise
 
 
@@ -150,9 +150,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 def _suggestion(kind: str) -> str:
-    from burnish.config.options import suggestion  # It loads pydantic, which would slow a worker's start.
-
-    return suggestion(kind.lower(), REWARD_FORMS, REWARD_FORMS.__getitem__)
+    return suggestion(kind.lower(), REWARD_FORMS, REWARD_FORMS.__getitem__, cutoff=0.7)
 
 
 def _unknown(spec: str) -> InputError:

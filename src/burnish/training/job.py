@@ -8,11 +8,11 @@ from typing import Any
 
 from burnish import launcher
 from burnish.config.offline import GradedSettings
-from burnish.config.options import flag, suggestion
+from burnish.config.options import flag
 from burnish.config.settings import OnlineSettings, Settings
 from burnish.data import Table
 from burnish.data.exposure import Exposure
-from burnish.errors import InputError
+from burnish.errors import InputError, suggestion
 from burnish.model.hub import load_adapter_config, require_one_output
 from burnish.runlog.metrics import eval_key
 from burnish.runtime.inputs import Encoder

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from burnish.data.chat.reasoning import CLOSING, OPENING, is_unfinished, split_reasoning
-from burnish.data.json_values import json_in
 from burnish.data.messages import REASONING_KEYS, Message, reasoning_of
 from burnish.errors import InputError
+from burnish.json_values import json_in
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

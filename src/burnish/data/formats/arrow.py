@@ -10,8 +10,8 @@ from typing import Any
 
 from burnish.data.columns import TEMPLATE_COLUMNS, count_named, listed, needed_columns
 from burnish.data.formats.stream import Records
-from burnish.data.json_values import in_json_types
 from burnish.errors import InputError
+from burnish.json_values import in_json_types
 
 logger = logging.getLogger("burnish")
 

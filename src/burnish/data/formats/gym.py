@@ -5,11 +5,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from burnish.config.options import suggestion
 from burnish.data.formats.stream import Records, Stream
-from burnish.data.json_values import json_in
-from burnish.errors import InputError
+from burnish.errors import InputError, suggestion
 from burnish.extras import import_extra
+from burnish.json_values import json_in
 
 PREFIX = "gym:"
 TEST = "test"

@@ -10,7 +10,7 @@ from burnish.data.formats.delimited import read_csv
 from burnish.data.formats.json_rows import read_jsonl
 from burnish.data.formats.opening import lines_of, open_text
 from burnish.data.formats.stream import Records, Stream
-from burnish.data.json_values import json_in
+from burnish.json_values import json_in
 
 logger = logging.getLogger("burnish")
 
