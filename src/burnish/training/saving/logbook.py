@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shlex
+import shutil
 import sys
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
@@ -18,13 +19,24 @@ from burnish.config.references import reference_to
 from burnish.config.settings import OnlineSettings
 from burnish.config.trust import remember
 from burnish.data import absolute_source
-from burnish.data.exposure import Exposure
+from burnish.data.exposure import Exposure, inherited_by
 from burnish.distributed import processes
 from burnish.model.hub import absolute
 from burnish.runlog.files import appearing, explained_writing, keep_users_files, sync, write_atomically
-from burnish.runlog.run import DATA, STATE, Run, append_lines, config_path, metrics_path, samples_path
+from burnish.runlog.manifest import MANIFEST
+from burnish.runlog.run import (
+    DATA,
+    MODELS,
+    RESUME,
+    STATE,
+    Run,
+    append_lines,
+    config_path,
+    metrics_path,
+    run_holding,
+    samples_path,
+)
 from burnish.training.job import Job
-from burnish.training.saving import borrowed
 from burnish.training.trackers import Trackers
 
 T = TypeVar("T")
@@ -69,7 +81,7 @@ class Logbook:
             with appearing(config_path(self.run)) as draft:
                 draft.write_text(self.config, encoding="utf-8", errors="backslashreplace", newline="\n")
                 self._copy_rows_in_memory()
-                borrowed.keep(kept_models(self._job))
+                _keep(kept_models(self._job))
                 self._exposure(0).write(self.run.folder)
             remember(tomllib.loads(self.config))
             with appearing(metrics_path(self.run)) as draft:
@@ -161,7 +173,35 @@ def config_text(job: Job) -> str:
 
 
 def kept_models(job: Job) -> dict[str, str]:
-    return borrowed.places_for(job.models.values(), Run(job.settings.out))
+    """From the path of each model that another run holds to where this run keeps it. Both are absolute.
+
+    A model in another run's folder is pruned or replaced when that run goes on.
+    """
+    run, places = Run(job.settings.out), dict[str, str]()
+    for path in dict.fromkeys(Path(model).resolve() for model in job.models.values()):
+        if (lender := run_holding(path)) and lender.folder != run.folder.resolve():
+            place = run.folder.resolve() / MODELS / f"{lender.folder.name}-{path.name}"
+            places[str(path)] = f"{place}-{len(places)}" if str(place) in places.values() else str(place)
+    return places
+
+
+def _keep(places: dict[str, str]) -> None:
+    for source, place in places.items():
+        Path(place).parent.mkdir(exist_ok=True)
+        with appearing(Path(place)) as draft:
+            shutil.copytree(
+                source, draft, ignore=shutil.ignore_patterns(RESUME, MANIFEST), copy_function=_share
+            )
+            inherited_by(source).write(draft)
+
+
+def _share(source: str, target: str) -> None:
+    """Linked weights take no room for as long as both runs have them."""
+    if source.endswith(".safetensors"):
+        with contextlib.suppress(OSError):
+            os.link(source, target)
+    if not Path(target).exists():
+        shutil.copyfile(source, target)
 
 
 def _amended(config: str, numbers: dict[str, float]) -> str:
