@@ -15,7 +15,7 @@ from burnish.inference.loading import as_trained, loaded, runtime_for
 from burnish.runlog.scorecard import Answers, Rows
 from burnish.runtime.inputs import Encoder, read_table
 from burnish.runtime.runtime import Runtime
-from burnish.runtime.sampling import EVALUATION_NOISE, Sampler, sampling_of
+from burnish.runtime.sampling import EVALUATION_NOISE, Sampler
 
 log = logging.getLogger("burnish")
 
@@ -54,7 +54,7 @@ def _prepare(settings: Sampled) -> tuple[Runtime[Sampled], Table, Encoder]:
 
 def _answers_of(settings: Sampled, label: str, known: Exposure, only_set_aside: bool) -> Answers:
     runtime, data, encoder = processes.everywhere(lambda: _prepare(settings))
-    sampler, sampling = Sampler(runtime), sampling_of(settings, settings.eval_temperature)
+    sampler = Sampler(runtime)
     with loaded(runtime, data=data.fingerprint):
         given = known.set_aside(data) if only_set_aside else data
         unseen = known.unseen(given)
@@ -70,7 +70,7 @@ def _answers_of(settings: Sampled, label: str, known: Exposure, only_set_aside: 
         for start in range(0, len(table), size):
             rows = [table[index] for index in range(start, min(start + size, len(table)))]
             groups = encoder.encode(rows, "eval", start)
-            sampler.sample(groups, settings.eval_samples, sampling, EVALUATION_NOISE)
+            sampler.sample(groups, settings.eval_samples, settings.eval_temperature, EVALUATION_NOISE)
             sampler.score(groups, {})
             for group in groups:
                 scored = [each for each in group.completions if each.reward is not None]

@@ -12,7 +12,7 @@ from burnish.groups import Completion
 from burnish.inference.loading import as_trained, loaded, runtime_for
 from burnish.rollout import Request
 from burnish.runtime.runtime import Runtime
-from burnish.runtime.sampling import sampling_of
+from burnish.runtime.sampling import Sampler
 
 UNFINISHED_CHARACTER = "\ufffd"
 
@@ -41,9 +41,8 @@ class Chat:
         show("")
         # A character can take several tokens, and reads as a replacement mark until its last.
         request = Request(prompt, 1, (turn,), lambda so_far: extend(so_far.rstrip(UNFINISHED_CHARACTER)))
-        ((answer,),) = self.runtime.engine.generate(
-            [request], sampling_of(settings, settings.eval_temperature)
-        )
+        sampling = Sampler(self.runtime).sampling(settings.eval_temperature)
+        ((answer,),) = self.runtime.engine.generate([request], sampling)
         extend(answer.text)
         return answer
 

@@ -20,12 +20,6 @@ TRAINING_NOISE, EVALUATION_NOISE, MINIBATCH_NOISE = range(3)
 _WORST = "worst_reward/"
 
 
-def sampling_of(settings: OnlineSettings, temperature: float) -> Sampling:
-    return Sampling(
-        settings.max_new_tokens, temperature, settings.top_k or None, settings.top_p, settings.stop
-    )
-
-
 class Sampler:
     def __init__(self, runtime: Runtime[Any]) -> None:
         self.runtime, self._rewards = runtime, runtime.rewards
@@ -45,8 +39,14 @@ class Sampler:
             raise UnusableRow(f"has a prompt of {len(prompt)} tokens, and the model's context is {context}")
         return Group(prompt, row=row)
 
-    def sample(self, groups: list[Group], samples: int, sampling: Sampling, noise: int) -> None:
-        runtime, seed = self.runtime, self.runtime.settings.seed
+    def sampling(self, temperature: float) -> Sampling:
+        given = self.runtime.settings
+        if not isinstance(given, OnlineSettings):
+            return Sampling(given.max_new_tokens, temperature)
+        return Sampling(given.max_new_tokens, temperature, given.top_k or None, given.top_p, given.stop)
+
+    def sample(self, groups: list[Group], samples: int, temperature: float, noise: int) -> None:
+        runtime, seed, sampling = self.runtime, self.runtime.settings.seed, self.sampling(temperature)
 
         def generate(share: list[Group]) -> list[list[Completion]]:
             requests = [Request(each.prompt, samples, (seed, noise, each.serial)) for each in share]

@@ -64,7 +64,7 @@ def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
             processes.first(lambda: require_unused(run))
             with _loaded(job) as models:
                 job.weights = processes.first(lambda: digests_of(job))
-                return _train(job, models, display)
+                return reported(run, Trainer(job, models, display).train)
 
 
 def go_on(settings: Settings, method: MethodClass, display: Display, allow_changed_data: bool) -> Summary:
@@ -104,7 +104,7 @@ def _go_on(
         with _loaded(job, start) as models:
             for folder in damaged:
                 processes.first(partial(set_aside, folder))
-            return _train(job, models, display, start)
+            return reported(run, Trainer(job, models, display, start).train)
 
 
 def _with_kept_models(settings: Settings, recorded: dict[str, Any]) -> Settings:
@@ -112,10 +112,6 @@ def _with_kept_models(settings: Settings, recorded: dict[str, Any]) -> Settings:
     kept = Path(settings.out).resolve() / MODELS
     names = [role for role in ("model", "teacher", "critic") if Path(recorded.get(role, "")).parent == kept]
     return settings.settled(**{role: recorded[role] for role in names})
-
-
-def _train(job: Job, models: Models, display: Display, start: Checkpoint | None = None) -> Summary:
-    return reported(Run(job.settings.out), Trainer(job, models, display, start).train)
 
 
 def _prepared(settings: Settings, method: MethodClass, known: Exposure, is_as_given: bool = True) -> Job:

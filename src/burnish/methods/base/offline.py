@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
-from burnish.config.offline import GradedSettings, OfflineSettings
+from burnish.config.offline import OfflineSettings
 from burnish.data import TARGETS, Row, Shape
 from burnish.data.answers import question_of
 from burnish.data.chat.targets import Marked, mark_reply, mark_text, mark_turns, shared_length
@@ -108,8 +108,7 @@ class OfflineMethod(Method[S]):
         if not self.runtime.rewards:
             return {"loss": scores}
         self._answers = [self.question(group) for group in groups]
-        assert isinstance(self.settings, GradedSettings) and self.settings.max_new_tokens
-        self._sampler.sample(self._answers, 1, Sampling(self.settings.max_new_tokens, 0.0), EVALUATION_NOISE)
+        self._sampler.sample(self._answers, 1, 0.0, EVALUATION_NOISE)
         self._sampler.score(self._answers, self.memory)
         return {"loss": scores} | self._sampler.reward_scores(self._answers)
 

@@ -15,13 +15,7 @@ from burnish.groups import Batch, Group, completions_of
 from burnish.model.language_model import LanguageModel
 from burnish.rewards import Scores
 from burnish.runlog.estimate import RowScore
-from burnish.runtime.sampling import (
-    EVALUATION_NOISE,
-    MINIBATCH_NOISE,
-    TRAINING_NOISE,
-    sample_row,
-    sampling_of,
-)
+from burnish.runtime.sampling import EVALUATION_NOISE, MINIBATCH_NOISE, TRAINING_NOISE, sample_row
 from burnish.training.method import Method
 
 S = TypeVar("S", bound=OnlineSettings)
@@ -44,8 +38,7 @@ class OnlineMethod(Method[S]):
 
     def roll_out(self, groups: list[Group]) -> list[Group]:
         """Sample and score. Returns the groups without the completions that got no score."""
-        sampling = sampling_of(self.settings, self.settings.temperature)
-        self._sampler.sample(groups, self.settings.group_size, sampling, TRAINING_NOISE)
+        self._sampler.sample(groups, self.settings.group_size, self.settings.temperature, TRAINING_NOISE)
         scores = self._sampler.score(groups, self.memory)
         if scores is None:
             return groups
@@ -58,8 +51,8 @@ class OnlineMethod(Method[S]):
 
     def evaluate(self, groups: list[Group]) -> dict[str, list[RowScore]]:
         # Every evaluation has the same noise, so that a change in the score is a change in the model.
-        sampling = sampling_of(self.settings, self.settings.eval_temperature)
-        self._sampler.sample(groups, self.settings.eval_samples, sampling, EVALUATION_NOISE)
+        settings = self.settings
+        self._sampler.sample(groups, settings.eval_samples, settings.eval_temperature, EVALUATION_NOISE)
         self._sampler.score(groups, self.memory)
         return self._sampler.reward_scores(groups)
 
