@@ -165,6 +165,9 @@ def test_a_reward_model_exports_as_a_classifier_and_does_not_chat(tiny_model, tm
         ("samples RUN --best 1 --worst 1", "either"),
         ("samples MODEL", "has no samples.jsonl"),
         ("chat MODEL --vs-base", "needs a run's folder"),
+        pytest.param(
+            f"chat MODEL --system-prompt {'x' * 600}", "or the system prompt", id="long system prompt"
+        ),
         ("export MODEL --out x", "holds no run"),
     ],
 )

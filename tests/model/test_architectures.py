@@ -46,7 +46,7 @@ def test_other_models_take_the_padded_path_and_say_so_once(model_type, caplog):
 
 
 def test_self_check_catches_a_hybrid_that_the_config_rules_miss(monkeypatch):
-    monkeypatch.setattr("burnish.model.backbone._obstacle_in", lambda config: None)
+    monkeypatch.setattr("burnish.model.family.obstacle_to_packing", lambda config: None)
     assert not LanguageModel(build("lfm2")).backbone.packs(10)
 
 

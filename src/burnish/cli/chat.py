@@ -1,8 +1,18 @@
 """`burnish chat`."""
 
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
 from burnish.cli.common import Checkpoint, Count, ModelOrRun, Number, Switch, Text, Texts
 from burnish.config.target import find_target
+from burnish.display.text import inert
 from burnish.errors import InputError
+
+log = logging.getLogger("burnish")
 
 
 def chat(
@@ -50,9 +60,43 @@ def chat(
     given |= {"device": device, "trust_remote_code": trust_remote_code}
     settings = target.to_sample(given | {"eval_temperature": temperature})
 
-    from burnish.cli.conversation import converse
     from burnish.display.live import Display
     from burnish.inference.chat import chats_with
 
     with Display(), chats_with(target, settings, bool(vs_base)) as chats:
-        converse(chats, target.recorded.get("prompt_template"))
+        for turn, line in enumerate(_lines()):
+            for name, each in chats.items():
+                if line == "/new":
+                    each.history.clear()
+                else:
+                    _print_answer(name, partial(each.answer, line, turn))
+
+
+def _print_answer(name: str, answer: Callable[..., Any]) -> None:
+    label = f"{name + '>':<7}"
+
+    def show(piece: str) -> None:
+        nonlocal label
+        print(label + inert(piece), end="", flush=True)
+        label = ""
+
+    try:
+        print(" [cut off by --max-new-tokens]" if answer(show).truncated else "")
+    except InputError as error:
+        log.warning("%s", error)
+    except KeyboardInterrupt:
+        print(" [stopped]")
+
+
+def _lines() -> Iterator[str]:
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives `input` line editing)
+        log.info("Ctrl-C stops an answer, /new starts afresh, and Ctrl-D leaves.")
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("\nyou>   " if is_typed else "").strip():
+                yield line
+    if is_typed:
+        print()

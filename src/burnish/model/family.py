@@ -1,4 +1,4 @@
-"""What a model's config implies. Each rule goes by a feature, never by the name of an architecture."""
+"""What a model's config implies. Where it can, a rule goes by a feature and not by an architecture's name."""
 
 import contextlib
 import math
@@ -10,6 +10,8 @@ import transformers
 NO_CONTEXT_LIMIT = 2**31
 ROUTER_NAMES = ("gate", "router")
 """Of the layers that pick a token's experts."""
+# Their kernels read the weight of `out_proj` and never call the layer, so peft refuses to adapt it.
+MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def is_causal(config: Any) -> bool:

@@ -92,7 +92,7 @@ def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
         return Reward(builtin.Format(argument or "think"), spec)
     if kind == "overlong":
         return Reward(_overlong(argument), spec)
-    if not argument or kind in ("exact", "number", "choice", "format", *_VERIFIERS):
+    if not argument or kind == "format" or REWARD_FORMS.get(kind) == kind:
         raise _unknown(spec)
     if kind == "regex":
         return Reward(builtin.Regex(_compile(argument)), spec)

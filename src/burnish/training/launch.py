@@ -40,7 +40,7 @@ DRY_RUN_ROWS = 2
 def preview(settings: Settings, method: MethodClass) -> Preview:
     with processes.joined():
         job = _prepared(settings, method, inherited_by(settings.model))
-        memory = describe(job.footprint, _total_memory(job))
+        memory = describe(job.footprint, total_memory(torch.device(job.settings.device)))
         if problem := _shortfall(job):
             log.info("%s", memory)
             raise BurnishError(problem)
@@ -139,12 +139,9 @@ def _dry_run(job: Job, memory: str) -> Preview:
     return Preview(str(tokenizer.decode(drawn[0].prompt)), len(drawn[0].prompt), samples, memory, problem)
 
 
-def _total_memory(job: Job) -> float:
-    return total_memory(torch.device(job.settings.device))
-
-
 def _shortfall(job: Job) -> str | None:
-    found = processes.gather(lambda: shortfall(job.footprint, _total_memory(job), launcher.count()))
+    total = total_memory(torch.device(job.settings.device))
+    found = processes.gather(lambda: shortfall(job.footprint, total, launcher.count()))
     return next(filter(None, found), None)
 
 

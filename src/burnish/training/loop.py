@@ -207,10 +207,7 @@ class Trainer:
 
     def _lr_factor(self, steps_done: int) -> float:
         return lr_factor(
-            self.settings.lr_schedule,
-            steps_done,
-            self.settings.warmup_steps,
-            self.state.max_steps,
+            self.settings.lr_schedule, steps_done, self.settings.warmup_steps, self.state.max_steps
         )
 
     def _log(self) -> None:

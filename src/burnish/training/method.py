@@ -12,6 +12,7 @@ from burnish.config.settings import Settings
 from burnish.data import PROMPTS, Row, Shape
 from burnish.groups import Batch, Group, completions_of
 from burnish.model import hub
+from burnish.model.language_model import LanguageModel
 from burnish.runlog.estimate import RowScore
 from burnish.runlog.metrics import Metrics
 from burnish.runtime.models import Models
@@ -50,6 +51,7 @@ class Method(ABC, Generic[S]):
     shown: ClassVar[dict[str, str]] = {"loss": "loss"}
     """The labels and metrics of the live display."""
     no_gradient_advice: ClassVar[str] = ""
+    reference: LanguageModel | None = None
 
     def __init__(self, runtime: Runtime[S]) -> None:
         self.runtime = runtime
@@ -76,7 +78,8 @@ class Method(ABC, Generic[S]):
 
     def load(self, models: Models) -> None:
         self.policy = self.runtime.model = models.policy()
-        self.reference = models.reference() if self.needs.reference else None
+        if self.needs.reference:
+            self.reference = models.reference()
 
     @abstractmethod
     def encode(self, row: Row) -> Group:

@@ -9,10 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from burnish.errors import InputError
 from burnish.model import hub, vocabulary
-from burnish.model.family import ROUTER_NAMES
-
-# Their kernels read the weight of `out_proj` and never call the layer, so peft refuses to adapt it.
-_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+from burnish.model.family import MAMBAS, ROUTER_NAMES
 
 
 def add_adapter(
@@ -93,7 +90,7 @@ def _linear_layers(module: Any) -> list[str]:
     """Those below the head that text passes through, and so none of a tower for images or sound."""
     body = getattr(module.base_model, "language_model", module.base_model)
     inside = set(body.modules()) - {module.get_output_embeddings()}
-    never_called = ["out_proj"] if module.config.model_type in _MAMBAS else []
+    never_called = ["out_proj"] if module.config.model_type in MAMBAS else []
     return [
         name
         for name, layer in module.named_modules()
