@@ -92,3 +92,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # The allocators of the CPU and of MPS raise a plain RuntimeError.
+    phrases = ("can't allocate memory", "not enough memory", "out of memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)

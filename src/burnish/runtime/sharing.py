@@ -15,6 +15,7 @@ import torch
 from burnish import launcher
 from burnish.distributed import processes
 from burnish.groups import Group, completions_of
+from burnish.model.device import is_out_of_memory
 from burnish.runlog.metrics import Metrics
 
 T = TypeVar("T")
@@ -109,12 +110,6 @@ class Sharing:
             self._is_under_way = False
             for each, old in zip(completions, before, strict=True):
                 each.columns = old
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # The allocators of the CPU and of MPS raise a plain RuntimeError.
-    phrases = ("can't allocate memory", "not enough memory", "out of memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
 
 
 def _own(value: Any) -> Any:

@@ -10,10 +10,11 @@ from burnish import launcher
 from burnish.distributed import processes
 from burnish.errors import BurnishError
 from burnish.groups import Batch, Group
+from burnish.model.device import is_out_of_memory
 from burnish.model.kernel import backward
 from burnish.runtime.models import Models
 from burnish.runtime.runtime import SMALLEST_BUDGET
-from burnish.runtime.sharing import is_out_of_memory, tokens_in
+from burnish.runtime.sharing import tokens_in
 from burnish.training.method import Method
 from burnish.training.optimizer import Optimizer
 

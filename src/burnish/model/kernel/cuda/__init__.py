@@ -1,0 +1,1 @@
+"""Triton kernels and CUDA graphs. Triton is imported only once a GPU asks for one of them."""
