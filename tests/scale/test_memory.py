@@ -1,6 +1,7 @@
 """The estimate, the budgets that follow from it, and what happens when memory runs out regardless."""
 
 import itertools
+import re
 import tomllib
 from dataclasses import replace
 from unittest.mock import patch
@@ -9,19 +10,19 @@ import pytest
 import torch
 from cluster import assert_same_up_to_rounding
 from jobs import grpo, training_rows
+from tiny import tiny_tokenizer
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import burnish
 from burnish.methods.grpo import GRPOMethod
+from burnish.model.size import Size
 from burnish.rollout import Engine
-from burnish.runtime.memory import GB, Footprint, Size, shortfall
+from burnish.runtime.fitting import shortfall
+from burnish.runtime.memory import GB, Footprint
 from burnish.training.optimizer import Optimizer
 
 
-@pytest.fixture(scope="module")
-def four_billion(tmp_path_factory):
-    """The job that docs/scaling.md works out."""
-    folder = tmp_path_factory.mktemp("qwen3-4b")
+def save_4b_config(folder):
     sizes = {
         "hidden_size": 2560,
         "intermediate_size": 9728,
@@ -29,8 +30,14 @@ def four_billion(tmp_path_factory):
         "num_key_value_heads": 8,
     }
     Qwen3Config(**sizes, tie_word_embeddings=True).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def four_billion(tmp_path_factory):
+    folder = save_4b_config(tmp_path_factory.mktemp("qwen3-4b"))
     plan = {"has_reference": False, "lora_rank": 0, "shards": 1, "on_cpu": False, "number_bytes": 2}
-    return Footprint([Size.of(str(folder), False)], [], [], **plan, token_budget=4096, cache_gb=10)
+    return Footprint([Size.of(str(folder), False)], [], [], **plan, total=0, token_budget=4096, cache_gb=10)
 
 
 def config_of(folder):
@@ -52,28 +59,42 @@ def test_the_estimated_state_is_what_the_optimiser_holds(rank, tiny_model, tmp_p
 
 @pytest.mark.parametrize(("gigabytes", "shards"), [(141, 1), (100, 1), (85, 8), (42, 4), (25, 8)])
 def test_default_budgets_fit_the_device(four_billion, gigabytes, shards):
-    footprint = replace(four_billion, shards=shards)
-    tokens, cache_gb = footprint.budgets(gigabytes * GB)
-    assert replace(footprint, token_budget=tokens, cache_gb=cache_gb).peak() < 0.9 * gigabytes * GB
-    assert tokens > 128 and cache_gb > 1
+    footprint = replace(four_billion, shards=shards, total=gigabytes * GB).with_budgets()
+    assert footprint.peak() < 0.9 * gigabytes * GB
+    assert footprint.token_budget > 128 and footprint.cache_gb > 1
 
 
 def test_what_would_fit_is_named(four_billion):
-    assert shortfall(four_billion, 141 * GB, 1) is None
-    advice = shortfall(four_billion, 45 * GB, 1)
+    assert shortfall(replace(four_billion, total=141 * GB), 1) is None
+    advice = shortfall(replace(four_billion, total=45 * GB), 1)
     assert "--lora-rank 16" in advice and "--shard on 2 devices" in advice
-    assert "smaller model" in shortfall(four_billion, 2 * GB, 1)
+    assert "smaller model" in shortfall(replace(four_billion, total=2 * GB), 1)
 
 
 def test_a_dry_run_gives_the_estimate_and_loads_nothing_that_cannot_fit(tiny_model, tmp_path, capsys):
     grpo(tiny_model, tmp_path / "run", dry_run=True)
     assert "Memory, estimated: 0." in capsys.readouterr().out
     with (
-        patch("burnish.training.launch.total_memory", return_value=1e8),
+        patch("burnish.runtime.memory.total_memory", return_value=1e8),
         patch.object(GRPOMethod, "load", side_effect=AssertionError),
         pytest.raises(burnish.BurnishError, match=r"needs about 0.\d GB a process, and there are 0.1 GB"),
     ):
         grpo(tiny_model, tmp_path / "run", dry_run=True)
+
+
+def test_a_dry_run_plans_for_a_gpu_that_is_not_here_from_the_config_alone(tmp_path, capsys):
+    model = save_4b_config(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(model)
+    job = {"dry_run": True, "batch_size": 32, "group_size": 8, "max_new_tokens": 4096}
+    with pytest.raises(burnish.BurnishError, match=r"there are 24.0 GB. It would fit with --lora-rank 16"):
+        grpo(model, tmp_path / "run", **job, device_gb=24)
+    grpo(model, tmp_path / "run", **job, device_gb=24, lora_rank=16)
+    plan = capsys.readouterr().out
+    assert "of 24.0 GB" in plan and "computed twice" in plan and "No weights were loaded" in plan
+    cache_gb, tokens = re.search(r"--cache-gb ([\d.]+): room for ([\d,]+)", plan).groups()
+    assert int(tokens.replace(",", "")) == round(float(cache_gb) * GB / (2 * 36 * 8 * 128 * 2))
+    with pytest.raises(burnish.InputError, match="Add --dry-run"):
+        grpo(model, tmp_path / "run", device_gb=24)
 
 
 def test_a_resume_keeps_the_budgets_on_a_device_of_another_size(tiny_model, tmp_path):
@@ -83,8 +104,13 @@ def test_a_resume_keeps_the_budgets_on_a_device_of_another_size(tiny_model, tmp_
     assert (config_of(tmp_path)["token_budget"], config_of(tmp_path)["cache_gb"]) == (128, 0.1)
 
 
-@pytest.mark.parametrize(("owner", "name", "call"), [(Engine, "generate", 1), (GRPOMethod, "loss", 2)])
-def test_work_that_runs_out_of_memory_is_done_again(owner, name, call, tiny_model, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("owner", "name", "call", "budgets"),
+    [(Engine, "generate", 1, (64, 0.5)), (GRPOMethod, "loss", 2, (32, 1.0))],
+)
+def test_work_that_runs_out_of_memory_is_done_again_with_half_of_its_own_budget(
+    owner, name, call, budgets, tiny_model, tmp_path, capsys
+):
     real, calls = getattr(owner, name), itertools.count()
 
     def once_too_large(*arguments):
@@ -99,7 +125,7 @@ def test_work_that_runs_out_of_memory_is_done_again(owner, name, call, tiny_mode
     assert "no longer bit-identical" in capsys.readouterr().err
     assert sum(row.get("memory_retries", 0) for row in training_rows(run)) == 1
     for folder in (run.folder, run.folder / "checkpoint-2" / "resume"):
-        assert (config_of(folder)["token_budget"], config_of(folder)["cache_gb"]) == (32, 0.5)
+        assert (config_of(folder)["token_budget"], config_of(folder)["cache_gb"]) == budgets
     assert_same_up_to_rounding(run, grpo(tiny_model, tmp_path / "roomy", **settings))
 
 

@@ -96,6 +96,7 @@ class Settings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16"] = option("auto", "Machine", "Precision of the arithmetic.")
     token_budget: int | None = option(None, "Machine", "Tokens a micro-batch. Changes memory only.", gt=0)
     cache_gb: float | None = option(None, "Machine", "Memory for keys and values while sampling.", gt=0)
+    device_gb: float | None = option(None, "Machine", "With --dry-run, plan for a GPU of this size.", gt=0)
     shard: bool = option(False, "Machine", "Under torchrun, split the training state among the processes.")
     trust_remote_code: bool = option(False, "Machine", "Run Python code that comes with a model.")
 
@@ -131,6 +132,10 @@ class Settings(BaseModel):
     def _is_sound(self) -> Self:
         if self.steps and self.epochs:
             raise ValueError("Give --steps or --epochs, not both.")
+        if self.device_gb and not self.dry_run:
+            raise ValueError("--device-gb only plans a run. Add --dry-run, or drop it to train here.")
+        if self.device_gb and self.device not in ("auto", "cuda"):
+            raise ValueError(f"--device-gb plans for a CUDA GPU. Drop --device {self.device}.")
         for name in set(self.track) - set(TRACKERS):
             raise ValueError(
                 f"--track takes {', '.join(TRACKERS)}, not '{name}'.{suggestion(name, TRACKERS)}"

@@ -16,15 +16,18 @@ SAMPLE_WIDTH = 200
 class Preview:
     prompt: str
     prompt_tokens: int
-    samples: list[dict[str, Any]]
     memory: str
-    problem: str | None
+    samples: list[dict[str, Any]] | None = None
+    """None if no weights were loaded."""
+    problem: str | None = None
 
 
 def print_preview(preview: Preview) -> None:
     lines = [Text(f"\nThe first prompt, as the model sees it ({preview.prompt_tokens} tokens):", "bold")]
-    lines += [Text(inert(preview.prompt)), Text("\nCompletions:", "bold")]
-    for sample in preview.samples:
+    lines.append(Text(inert(preview.prompt)))
+    if preview.samples:
+        lines.append(Text("\nCompletions:", "bold"))
+    for sample in preview.samples or ():
         notes = [f"row {sample['row'] + 1}", sample.get("side"), "cut off" if sample["truncated"] else None]
         if "reward" in sample:
             notes.append("unscored" if sample["reward"] is None else f"reward {figure(sample['reward'])}")
@@ -32,5 +35,7 @@ def print_preview(preview: Preview) -> None:
         lines.append(Text.assemble((label, "cyan"), one_line(sample["completion"], SAMPLE_WIDTH)))
     lines.append(Text(f"\n{preview.memory}"))
     advice = "" if preview.problem else " The checks passed: drop --dry-run to train."
+    if preview.samples is None:
+        advice = " It fits, by the estimate. No weights were loaded, so no sample or reward was tried."
     lines.append(Text(f"\nNothing was trained or written.{advice}"))
     Console(highlight=False, quiet=launcher.rank() > 0).print(Text("\n").join(lines), soft_wrap=True)

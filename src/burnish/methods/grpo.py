@@ -59,7 +59,7 @@ class GRPOMethod(OnlineMethod[GRPO]):
             kl = kl_estimate(logp, batch["reference_logp"])
             loss = loss + settings.kl_coef * (kl * log_ratio.exp() if settings.kl_times_ratio else kl)
             self.metrics.mean("kl", kl)
-        self._record_clipping(batch, ratio)
+        self._record_clipping(batch, ratio, advantage)
         loss = self.sampler_weight(batch) * loss
         return batch.mean(loss) if settings.normaliser == "sequence" else loss
 
@@ -72,11 +72,12 @@ class GRPOMethod(OnlineMethod[GRPO]):
         }[self.settings.normaliser]
 
     def record_skipped(self, batch: Batch) -> None:
-        self._record_clipping(batch, torch.ones_like(batch["advantage"]))
+        advantage = batch["advantage"]
+        self._record_clipping(batch, torch.ones_like(advantage), advantage)
 
-    def _record_clipping(self, batch: Batch, ratio: Tensor) -> None:
-        below = (ratio < 1 - self.settings.clip_low) & (batch["advantage"] < 0)
-        above = (ratio > 1 + self.settings.clip_high) & (batch["advantage"] > 0)
+    def _record_clipping(self, batch: Batch, ratio: Tensor, advantage: Tensor) -> None:
+        below = (ratio < 1 - self.settings.clip_low) & (advantage < 0)
+        above = (ratio > 1 + self.settings.clip_high) & (advantage > 0)
         self.metrics.mean("clip_ratio/low_mean", below)
         self.metrics.mean("clip_ratio/high_mean", above)
         self.metrics.mean("clip_ratio/region_mean", below | above)

@@ -19,6 +19,7 @@ log = logging.getLogger("burnish")
 
 # Narrow enough that the self-check's short sequences run past it.
 PROBE_WINDOW = 3
+PROBE_IDS = 25
 
 
 class Backbone:
@@ -40,6 +41,10 @@ class Backbone:
             self.say_padded(obstacle)
         else:
             self._packs_up_to = family.fixed_rope_length(self.config)
+
+    def stop_packing(self, reason: str) -> None:
+        self._packs_up_to = 0.0
+        self.say_padded(reason)
 
     def say_padded(self, reason: str) -> None:
         if not self._said_padded:
@@ -83,7 +88,7 @@ class Backbone:
         with self.autocast():
             if self.packs(longest_sequence(batch.groups)):
                 return self._packed(batch)
-            return self._padded(batch)
+            return self.padded(batch)
 
     def _packed(self, batch: Batch) -> Tensor:
         tree, places = lay_out(batch.groups)
@@ -91,7 +96,7 @@ class Backbone:
             states = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
         return states.index_select(0, torch.tensor(places, device=self.device))
 
-    def _padded(self, batch: Batch, attention: str | None = None) -> Tensor:
+    def padded(self, batch: Batch, attention: str | None = None) -> Tensor:
         # Padding on the right comes after every real token, so no kind of causal layer can see it.
         self.use_attention(attention)
         pairs = [(group.prompt, completion) for group in batch.groups for completion in group.completions]
@@ -109,17 +114,20 @@ class Backbone:
 
     @torch.no_grad()
     def _self_check(self) -> str | None:
-        groups = [
-            Group([5, 6, 7, 8, 9], [Completion([10, 11, 12, 13]), Completion([14, 15, 16])]),
-            Group([5, 6, 17, 18], [Completion([19, 20]), Completion([21, 22, 23, 24])]),
-        ]
-        probe = Batch(groups, self.device)
+        probe = Batch(probe_groups(), self.device)
         try:
             with family.narrow_window(self.config, PROBE_WINDOW):
-                expected, packed = self._padded(probe, "eager"), self._packed(probe)
+                expected, packed = self.padded(probe, "eager"), self._packed(probe)
         except Exception as error:  # Any model may be given, and any failure means the same.
             return f"its layers do not take packed sequences ({type(error).__name__})"
         return None if agree(packed, expected) else "its layers mix packed sequences"
+
+
+def probe_groups() -> list[Group]:
+    return [
+        Group([5, 6, 7, 8, 9], [Completion([10, 11, 12, 13]), Completion([14, 15, 16])]),
+        Group([5, 6, 17, 18], [Completion([19, 20]), Completion([21, 22, 23, 24])]),
+    ]
 
 
 def agree(actual: Tensor, expected: Tensor) -> bool:

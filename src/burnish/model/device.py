@@ -1,7 +1,9 @@
 """Picks the device and the precision."""
 
+import contextlib
 import ctypes
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -98,3 +100,17 @@ def is_out_of_memory(error: Exception) -> bool:
     # The allocators of the CPU and of MPS raise a plain RuntimeError.
     phrases = ("can't allocate memory", "not enough memory", "out of memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error) for p in phrases)
+
+
+@contextlib.contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """On Hopper torch prefers cuDNN's attention, which plans for about a second on each new shape.
+
+    This spans a run and not a call, since a layer that the backward pass repeats must take the same kernel.
+    """
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)

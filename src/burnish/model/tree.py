@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from burnish.model import varlen
 from burnish.model.attention import Scoring, additive_mask
 
 # Short siblings share one attention call, where a masked-out score costs less than another call.
@@ -15,6 +17,8 @@ MERGED_QUERIES = 128
 # A long run is cut into blocks, so that most of its masked-out upper triangle is never computed.
 BLOCKS_A_RUN = 4
 MAX_QUERIES = 1024
+# On MPS, torch 2.11 attends wrongly over permuted tensors and says nothing (pytorch#181133).
+SOUND_ON_VIEWS = {"cpu", "cuda"}
 
 Path = Sequence[int]
 """The places of a sequence's tokens in the tree, from its first token on."""
@@ -71,9 +75,39 @@ class Tree:
             self.blocks[-1].add(path, len(run))
         return path
 
+    def runs(self) -> list[varlen.Run]:
+        """The blocks' runs, each joined to the one that it continues."""
+        joined: list[varlen.Run] = []
+        for path, own in (run for block in self.blocks for run in block.runs):
+            goes_on = joined and len(path) > own and path[-own - 1] == joined[-1][0][-1]
+            joined.append((list(path), own + joined.pop()[1] if goes_on else own))
+        return joined
+
 
 class TreePlan:
     """Each token attends to the path that leads to it. Differentiable throughout."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self._tree, self._device = tree, device
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if varlen.takes(query, key, value, scoring) and self._sequences:
+            return self._sequences.attend(query, key, value, scoring)
+        return self._masked.attend(query, key, value, scoring)
+
+    @cached_property
+    def _sequences(self) -> varlen.Sequences | None:
+        runs = self._tree.runs()
+        fits = sum(len(path) for path, _ in runs) <= varlen.MOST_KEYS
+        return varlen.Sequences(runs, self._device) if fits else None
+
+    @cached_property
+    def _masked(self) -> "_Masked":
+        return _Masked(self._tree, self._device)
+
+
+class _Masked:
+    """One masked call a block."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self._blocks = tree.blocks
@@ -103,6 +137,8 @@ def _attend_block(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scori
     # [key heads, repeats, tokens, head size]: every backend takes grouped queries as a broadcast.
     query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
     key, value = (part.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
+    if query.device.type not in SOUND_ON_VIEWS:
+        query, key, value = (part.contiguous() for part in (query, key, value))
     if scoring.is_plain:
         mixed = scaled_dot_product_attention(query, key, value, mask.to(query.dtype), scale=scoring.scale)
     else:

@@ -23,6 +23,7 @@ class Metrics:
     def __init__(self) -> None:
         self.tallies: dict[str, list[Any]] = {}
         """For each key, its kind and its running figures. It is plain JSON."""
+        self._waiting: list[tuple[str, str, Any]] | None = None
 
     def ratio(self, key: str, total: float, count: float) -> None:
         tally = self.tallies.setdefault(key, ["mean", 0.0, 0])
@@ -30,23 +31,24 @@ class Metrics:
         tally[2] += count
 
     def mean(self, key: str, values: Any) -> None:
-        numbers = _numbers(values)
+        numbers = self._numbers("mean", key, values)
         self.ratio(key, sum(numbers), len(numbers))
 
     def sum(self, key: str, values: Any) -> None:
-        self.tallies.setdefault(key, ["sum", 0])[1] += sum(_numbers(values))
+        self.tallies.setdefault(key, ["sum", 0])[1] += sum(self._numbers("sum", key, values))
 
     def min(self, key: str, values: Any) -> None:
-        if numbers := _numbers(values):
+        if numbers := self._numbers("min", key, values):
             self.tallies[key] = ["min", min(numbers + self.tallies.get(key, [])[1:])]
 
     def max(self, key: str, values: Any) -> None:
-        if numbers := _numbers(values):
+        if numbers := self._numbers("max", key, values):
             self.tallies[key] = ["max", max(numbers + self.tallies.get(key, [])[1:])]
 
     def std(self, key: str, values: Any) -> None:
         _, count, mean, squares = self.tallies.get(key, ["std", 0, 0.0, 0.0])
-        for number in _numbers(values):  # Welford's update, which gives exactly 0 for equal values.
+        # Welford's update, which gives exactly 0 for equal values.
+        for number in self._numbers("std", key, values):
             count, shift = count + 1, number - mean
             mean += shift / count
             squares += shift * (number - mean)
@@ -58,13 +60,27 @@ class Metrics:
 
     @contextlib.contextmanager
     def apart(self) -> Iterator["Metrics"]:
-        """What is recorded meanwhile goes to the metrics that this yields, and not to these."""
-        outer, inner = self.tallies, Metrics()
-        self.tallies = inner.tallies
+        """What is recorded meanwhile goes to the metrics that this yields, and not to these.
+
+        Tensors on an accelerator are read only at the end, so that no pass stops for a metric.
+        """
+        outer, inner, waiting = (self.tallies, self._waiting), Metrics(), list[tuple[str, str, Any]]()
+        self.tallies, self._waiting = inner.tallies, waiting
         try:
             yield inner
         finally:
-            self.tallies = outer
+            self.tallies, self._waiting = outer
+        for kind, key, values in waiting:
+            getattr(inner, kind)(key, values)
+
+    def _numbers(self, kind: str, key: str, values: Any) -> list[float]:
+        """Those to record now."""
+        if self._waiting is not None and not getattr(values, "is_cpu", True):
+            self._waiting.append((kind, key, values.detach().clone()))
+            return []
+        values = values.tolist() if hasattr(values, "tolist") else values
+        listed = [values] if isinstance(values, int | float) else values
+        return [float(value) for value in listed if value is not None]
 
     def merge(self, other: "Metrics") -> None:
         """As if its values had been given here."""
@@ -93,15 +109,6 @@ class Metrics:
             elif kind not in ("mean", "std"):
                 figures[key] = tally[0]
         return figures
-
-
-def _numbers(values: Any) -> list[float]:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    return [
-        float(value)
-        for value in ([values] if isinstance(values, int | float) else values)
-        if value is not None
-    ]
 
 
 def eval_key(set_name: str, metric: str) -> str:

@@ -19,6 +19,7 @@ PROMPTS_SEEN = "prompts.safetensors"
 RESUME = "resume"
 """A checkpoint's folder for what only training needs, where no loader of the model will come across it."""
 PROGRESS = "progress.json"
+KERNELS = "kernels.json"
 
 
 class Run:

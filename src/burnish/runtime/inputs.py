@@ -75,7 +75,7 @@ class Encoder:
         self._named: set[str] = set()
         self.mean_lengths: list[tuple[float, float]] = []
         """For each table checked, the tokens of a row's prompt and of its answers."""
-        self.longest_answer = 0
+        self.longest_answer = self.longest_row = 0
 
     def encode(self, rows: Iterable[Row], split: str, first_serial: int = 0) -> list[Group]:
         groups = []
@@ -106,6 +106,7 @@ class Encoder:
                     answers = sum(len(each.ids) for each in group.completions)
                     tokens.update(rows=1, prompt=len(group.prompt), answers=answers)
                     self.longest_answer = max([self.longest_answer, *map(len, group.completions)])
+                    self.longest_row = max(self.longest_row, len(group.prompt) + answers)
                     yield group
                 except UnusableRow as reason:
                     skipped[reason.kind] += 1

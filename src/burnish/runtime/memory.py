@@ -1,4 +1,4 @@
-"""Estimates a run's memory from its models' shapes, sets the default budgets, and says what would fit."""
+"""Estimates a run's memory from its models' shapes, and sets the default budgets by it."""
 
 import math
 from collections.abc import Iterable
@@ -6,16 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
 from burnish import launcher
 from burnish.config.settings import Settings
-from burnish.model import adapters, family, head, hub
+from burnish.model import head
 from burnish.model.device import total_memory
 from burnish.model.kernel import kernel_name
+from burnish.model.size import Size
 from burnish.rewards import Rewards
 
 GB = 1e9
@@ -25,55 +22,6 @@ USABLE_SHARE = 0.85
 # Larger micro-batches are no faster a token.
 CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
-SUGGESTED_RANK = 16
-MOST_SHARDS = 1024
-
-
-@dataclass(frozen=True)
-class Size:
-    """A model's shape. Every figure counts numbers, not bytes."""
-
-    parameters: int
-    in_layers: int
-    """The weights of the linear layers below the head."""
-    layer_edges: int
-    """The inputs and outputs of those layers. An adapter has its rank times as many weights, and the
-    backward pass keeps about as many numbers of each token."""
-    expert_edges: int
-    """The same of each of a mixture's fused experts, which an adapter has weights for too."""
-    cached: int
-    """A token's keys and values."""
-    vocabulary: int
-    outside_layers: int
-    largest_layer: int
-    is_published_narrow: bool
-
-    @classmethod
-    def of(cls, name: str, trust_remote_code: bool) -> Self:
-        whole = hub.load_config(name, trust_remote_code=trust_remote_code)
-        is_narrow, config = whole.dtype == torch.bfloat16, whole.get_text_config()
-        auto_class: Any = (
-            AutoModelForCausalLM if family.is_causal(whole) else AutoModelForSequenceClassification
-        )
-        with hub.reading(name, "config"), torch.device("meta"):
-            model = auto_class.from_config(whole, trust_remote_code=trust_remote_code)
-        linear = [each.weight for each in model.base_model.modules() if isinstance(each, nn.Linear | Conv1D)]
-        blocks = [_count(each) for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
-        parameters = _count(model)
-        vocabulary, width = model.get_input_embeddings().weight.shape
-        return cls(
-            parameters=parameters,
-            in_layers=sum(each.numel() for each in linear),
-            layer_edges=sum(sum(each.shape) for each in linear),
-            expert_edges=sum(
-                len(each) * sum(each.shape[1:]) for each in adapters.fused_experts(model).values()
-            ),
-            cached=family.cached_numbers(config, width),
-            vocabulary=vocabulary,
-            outside_layers=parameters - sum(blocks),
-            largest_layer=max(blocks, default=0),
-            is_published_narrow=is_narrow,
-        )
 
 
 @dataclass(frozen=True)
@@ -89,12 +37,16 @@ class Footprint:
     on_cpu: bool
     number_bytes: int
     """Of the arithmetic."""
+    total: float
+    """The bytes that the device has."""
     has_reference: bool = False
     is_trained: bool = True
     token_budget: int = 0
     cache_gb: float = 0.0
     step_tokens: float = math.inf
     """Those that one process trains on in a step."""
+    longest: float = 0
+    """The tokens that cannot be split among micro-batches."""
     sampled_tokens: float = math.inf
     """Those that it would cache at once, were there no budget."""
 
@@ -120,12 +72,14 @@ class Footprint:
             lora_rank=settings.lora_rank or 0,
             shards=launcher.count() if settings.shard else 1,
             on_cpu=device.type == "cpu",
+            total=settings.device_gb * GB if settings.device_gb else total_memory(device),
             number_bytes=getattr(torch, settings.dtype).itemsize,
             **use,
-        )
-        tokens, cache_gb = footprint.budgets(total_memory(device))
+        ).with_budgets()
         return replace(
-            footprint, token_budget=settings.token_budget or tokens, cache_gb=settings.cache_gb or cache_gb
+            footprint,
+            token_budget=settings.token_budget or footprint.token_budget,
+            cache_gb=settings.cache_gb or footprint.cache_gb,
         )
 
     def standing(self) -> dict[str, float]:
@@ -150,13 +104,13 @@ class Footprint:
         outside = policy.outside_layers + 2 * policy.largest_layer
         return {
             "gradients": 4 * self._trainable / self.shards,
-            "activations": tokens * self._token_bytes + 4 * logits,
+            "activations": tokens * self.token_bytes + self._recomputing + 4 * logits,
             "layers in use": (3 * self.number_bytes + 8) * outside if self.shards > 1 else 0,
             "narrow copy": self._narrow_copy,
         }
 
     def sampling(self) -> dict[str, float]:
-        wanted = self.sampled_tokens * self.trained[0].cached * self.number_bytes
+        wanted = self.sampled_tokens * self.cached_token_bytes
         return {
             "gathered copy": self.number_bytes * self._parameters if self.shards > 1 else 0,
             "narrow copy": self._narrow_copy,
@@ -167,15 +121,23 @@ class Footprint:
         phases = (sum(self.training().values()), sum(self.sampling().values()))
         return sum(self.standing().values()) + max(phases)
 
-    def budgets(self, total: float) -> tuple[int, float]:
-        """The token budget and the cache that suit a device with this much memory."""
-        spare = USABLE_SHARE * total - sum(self.standing().values())
+    def fits(self) -> bool:
+        return self.peak() <= self.total
+
+    def with_budgets(self) -> Self:
+        """The token budget and the cache that suit the device."""
+        spare = USABLE_SHARE * self.total - sum(self.standing().values())
         most = CPU_TOKENS if self.on_cpu else DEVICE_TOKENS
         needs = replace(self, token_budget=most, step_tokens=math.inf, cache_gb=0.0)
-        tokens = most - max(sum(needs.training().values()) - spare, 0) / max(self._token_bytes, 1)
+        tokens = most - max(sum(needs.training().values()) - spare, 0) / max(self.token_bytes, 1)
         cache_gb = math.floor((spare - sum(needs.sampling().values())) / GB * 10) / 10
         cache_gb = min(cache_gb, CPU_CACHE_GB) if self.on_cpu else cache_gb
-        return max(int(tokens) // 64 * 64, FEWEST_TOKENS), max(cache_gb, LEAST_CACHE_GB)
+        tokens = max(int(tokens) // 64 * 64, FEWEST_TOKENS)
+        return replace(self, token_budget=tokens, cache_gb=max(cache_gb, LEAST_CACHE_GB))
+
+    @property
+    def cached_token_bytes(self) -> int:
+        return self.number_bytes * self.trained[0].cached
 
     @property
     def _parameters(self) -> int:
@@ -194,44 +156,18 @@ class Footprint:
         return self.number_bytes * self._trainable if self.number_bytes < 4 and self.shards == 1 else 0
 
     @property
-    def _token_bytes(self) -> int:
+    def token_bytes(self) -> int:
         return self.number_bytes * sum(each.layer_edges for each in self.trained)
+
+    @property
+    def _recomputing(self) -> float:
+        """A sequence over the budget keeps the inputs of the layers that run again, and then all of one."""
+        if self.longest <= self.token_budget:
+            return 0
+        inputs = sum(4 * each.width * each.layers for each in self.trained)
+        one_layer = self.token_bytes / self.trained[0].layers
+        return (self.longest - self.token_budget) * (inputs + one_layer)
 
     def _frozen_bytes(self, size: Size) -> int:
         is_compact = self.on_cpu and size.is_published_narrow and kernel_name() != "torch"
         return 4 * size.parameters - (2 * size.in_layers if is_compact or self.number_bytes < 4 else 0)
-
-
-def describe(footprint: Footprint, total: float) -> str:
-    parts = {
-        "throughout": footprint.standing(),
-        "while training": footprint.training(),
-        "while sampling": footprint.sampling(),
-    }
-    lines = [f"Memory, estimated: {footprint.peak() / GB:.1f} GB a process, of {total / GB:.1f} GB."]
-    for when, sizes in parts.items():
-        if listed := [f"{name} {size / GB:.2f}" for name, size in sizes.items() if size >= 0.005 * GB]:
-            lines.append(f"  {when:<16}{', '.join(listed)}")
-    return "\n".join(lines)
-
-
-def shortfall(footprint: Footprint, total: float, processes: int) -> str | None:
-    """None if the run fits. Otherwise the changes that would make it."""
-    if footprint.peak() <= total:
-        return None
-    lean = replace(footprint, token_budget=FEWEST_TOKENS, cache_gb=LEAST_CACHE_GB)
-    changes = {f"--token-budget {FEWEST_TOKENS} --cache-gb {LEAST_CACHE_GB}": lean}
-    if not footprint.lora_rank:
-        changes[f"--lora-rank {SUGGESTED_RANK}"] = replace(lean, lora_rank=SUGGESTED_RANK)
-    counts = range(max(processes, 2), MOST_SHARDS)
-    if count := next((each for each in counts if replace(lean, shards=each).peak() <= total), None):
-        changes[f"--shard on {count} devices of this size"] = replace(lean, shards=count)
-    fitting = [f"{way} ({each.peak() / GB:.1f} GB)" for way, each in changes.items() if each.peak() <= total]
-    return (
-        f"The run needs about {footprint.peak() / GB:.1f} GB a process, and there are {total / GB:.1f} GB. "
-        + (f"It would fit with {', or with '.join(fitting)}." if fitting else "Take a smaller model.")
-    )
-
-
-def _count(module: nn.Module) -> int:
-    return sum(each.numel() for each in module.parameters())

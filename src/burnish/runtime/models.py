@@ -58,6 +58,8 @@ class Models:
             "trust_remote_code": settings.trust_remote_code,
         }
         self._parts: dict[str, Part] = {}
+        self.backbones: dict[Backbone, bool] = {}
+        """All that are loaded, and whether each is trained."""
         self._large: list[nn.Module] = []
         """What is worth sharding. Heads and a method's own modules stay whole, and in float32."""
         self._is_sharded = settings.shard and launcher.count() > 1
@@ -175,11 +177,12 @@ class Models:
         model = LanguageModel(module.requires_grad_(False), self._compute_dtype)
         narrow_frozen_layers(module, self._compute_dtype)
         module.to(self.device)
-        model.backbone.device = self.device
+        model.backbone.device, self.backbones[model.backbone] = self.device, False
         return model
 
     def _place(self, part: str, backbone: Backbone, large: nn.Module) -> None:
         """Models load in main memory, and reach the device only narrowed or, layer by layer, sharded."""
+        self.backbones[backbone] = True
         self._large.append(large)
         backbone.device, module = self.device, self._parts[part].module
         if self._is_sharded:

@@ -4,12 +4,15 @@ import contextlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Generic, Self, TypeVar
 
+import torch
+
 from burnish.config.offline import GradedSettings
+from burnish.config.options import flag
 from burnish.config.settings import OnlineSettings, Settings
 from burnish.data import Renderer
 from burnish.distributed import processes
@@ -17,7 +20,8 @@ from burnish.errors import BurnishError, InputError
 from burnish.groups import Batch, Group
 from burnish.model import family, hub
 from burnish.model.backbone import longest_sequence
-from burnish.model.device import claim, pick_device, pick_dtype
+from burnish.model.device import claim, pick_device, pick_dtype, without_cudnn_attention
+from burnish.model.kernel import pieces
 from burnish.model.language_model import LanguageModel
 from burnish.model.packing import micro_batches
 from burnish.model.scorer import Scorer
@@ -25,6 +29,7 @@ from burnish.rewards import Rewards
 from burnish.rollout import Engine
 from burnish.runlog.metrics import Metrics
 from burnish.runlog.state import TrainerState
+from burnish.runtime import self_check
 from burnish.runtime.inputs import renderer_for
 from burnish.runtime.memory import Footprint
 from burnish.runtime.models import Models
@@ -36,7 +41,7 @@ log = logging.getLogger("burnish")
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 
-SMALLEST_BUDGET = 32
+SMALLEST_BUDGET, SMALLEST_CACHE_GB = 32, 0.05
 
 
 class Timer:
@@ -87,9 +92,12 @@ class Runtime(Generic[S]):
     @classmethod
     def open(cls, settings: S, config: Any) -> Self:
         """For the model with this config, on this machine's device."""
-        device = pick_device(settings.device)
-        claim(device)
-        settings = settings.settled(device=str(device), dtype=pick_dtype(settings.dtype, device))
+        if settings.device_gb:  # The GPU is only planned for, and need not be here.
+            device, dtype = torch.device("cuda"), "bfloat16" if settings.dtype == "auto" else settings.dtype
+        else:
+            claim(device := pick_device(settings.device))
+            dtype = pick_dtype(settings.dtype, device)
+        settings = settings.settled(device=str(device), dtype=dtype)
         return cls(settings, renderer_for(settings), family.context_of(config))
 
     def settle(self, **values: Any) -> None:
@@ -124,10 +132,13 @@ class Runtime(Generic[S]):
     def loaded(self, load: Callable[[Models], None], checkpoint: Path | None = None) -> Iterator[Models]:
         """Meanwhile the rewards run. `load` takes the models that it wants, and sets `model`."""
         models = Models(self.settings, checkpoint, self.renderer)
-        with contextlib.closing(self.rewards) if self.rewards else contextlib.nullcontext():
+        rewards = contextlib.closing(self.rewards) if self.rewards else contextlib.nullcontext()
+        with rewards, pieces.watched(), without_cudnn_attention():
             with seeded(self.settings.seed):
                 processes.gather(lambda: self._start(load, models))
             models.shard()
+            if self_check.is_needed(models.device):
+                processes.gather(lambda: self._check(models))
             yield models
 
     @contextlib.contextmanager
@@ -173,30 +184,42 @@ class Runtime(Generic[S]):
         """Each process's share of the groups, with what `work` made of it there.
 
         The columns that `work` stores and the metrics that it records reach every process. Shares are even
-        in tokens, counting `tokens_to_come` for each group. Work that is `in_step` holds collectives, so
-        it is neither interrupted nor tried again.
+        in tokens, counting the `tokens_to_come` that `work` samples for each group. Work that is `in_step`
+        holds collectives, so it is neither interrupted nor tried again.
         """
-        return self._sharing.run(groups, work, tokens_to_come, None if in_step else self._halve_budgets)
+        make_room = None if in_step else partial(self._halve_a_budget, is_sampling=tokens_to_come > 0)
+        return self._sharing.run(groups, work, tokens_to_come, make_room)
 
     def _start(self, load: Callable[[Models], None], models: Models) -> None:
         if self.rewards:
             self.rewards.start(self.settings.device, self.settings.dtype)
         load(models)
 
-    def _halve_budgets(self) -> None:
-        assert self.settings.token_budget and self.settings.cache_gb
-        tokens, cache_gb = self.settings.token_budget // 2, self.settings.cache_gb / 2
-        if tokens < SMALLEST_BUDGET:
+    def _check(self, models: Models) -> None:
+        for backbone, is_trained in models.backbones.items():
+            self_check.check_passes(backbone, is_trained)
+        if isinstance(self.model, LanguageModel):
+            self_check.check_decoding(self.engine)
+
+    def _halve_a_budget(self, is_sampling: bool) -> None:
+        """Only that of the work which ran out: the cache is given back before a training pass starts."""
+        tokens, cache_gb = self.settings.token_budget, self.settings.cache_gb
+        assert tokens and cache_gb
+        if is_sampling and cache_gb / 2 >= SMALLEST_CACHE_GB:
+            name, half = "cache_gb", cache_gb / 2
+        elif tokens // 2 >= SMALLEST_BUDGET:
+            name, half = "token_budget", tokens // 2
+        else:
             raise BurnishError(
-                f"Memory ran out, even with a token budget of {self.settings.token_budget}. "
+                f"Memory ran out, even with a token budget of {tokens}. "
                 "Free some, or use --lora-rank, --shard or shorter sequences; --dry-run shows what takes it."
             )
         log.warning(
-            "Memory ran out after step %d, so the work is done again with --token-budget %d and --cache-gb "
-            "%g. From here on the run is no longer bit-identical to one with the old budgets.",
-            *(self.state.global_step, tokens, cache_gb),
+            "Memory ran out after step %d, so the work is done again with %s %g. "
+            "From here on the run is no longer bit-identical to one with the old budget.",
+            *(self.state.global_step, flag(name), half),
         )
-        self.settle(token_budget=tokens, cache_gb=cache_gb)
+        self.settle(**{name: half})
         self.metrics.sum("memory_retries", 1)
         self._on_smaller_budgets()
 

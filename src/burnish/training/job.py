@@ -14,9 +14,10 @@ from burnish.data import Table
 from burnish.data.exposure import Exposure
 from burnish.errors import InputError, suggestion
 from burnish.model.hub import load_adapter_config, require_one_output
+from burnish.model.size import Size
 from burnish.runlog.metrics import eval_key
 from burnish.runtime.inputs import Encoder
-from burnish.runtime.memory import Footprint, Size
+from burnish.runtime.memory import Footprint
 from burnish.runtime.runtime import Runtime
 from burnish.training.method import Method
 from burnish.training.splits import Splits, open_splits, set_names
@@ -108,7 +109,7 @@ def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure
         encoder.check(table, method.survey, every_row=settings.dry_run)
     if isinstance(settings, GradedSettings) and settings.reward and not settings.max_new_tokens:
         runtime.settle(max_new_tokens=max(ANSWER_ROOM * encoder.longest_answer, SHORTEST_CAP))
-    return Job(method, encoder, splits, higher_is_better, _footprint(method, *encoder.mean_lengths[0]))
+    return Job(method, encoder, splits, higher_is_better, _footprint(method, encoder))
 
 
 def default_rate(method: Method[Any], parameters: int, is_lora: bool) -> float:
@@ -120,10 +121,13 @@ def default_rate(method: Method[Any], parameters: int, is_lora: bool) -> float:
     return float(f"{min(rate, HIGHEST_LORA_RATE):.2g}")
 
 
-def _footprint(method: Method[Any], prompt: float, answers: float) -> Footprint:
+def _footprint(method: Method[Any], encoder: Encoder) -> Footprint:
     settings, needs = method.settings, method.needs
-    is_online = isinstance(settings, OnlineSettings)
-    answers = settings.group_size * settings.max_new_tokens if is_online else answers
+    (prompt, answers), longest = encoder.mean_lengths[0], encoder.longest_row
+    if is_online := isinstance(settings, OnlineSettings):
+        cap = min(settings.max_new_tokens, method.runtime.context)
+        answers = settings.group_size * cap
+        longest += answers if method.whole_groups else cap
     tokens = math.ceil(settings.batch_size / launcher.count()) * (prompt + answers)
     return Footprint.of(
         settings,
@@ -132,6 +136,7 @@ def _footprint(method: Method[Any], prompt: float, answers: float) -> Footprint:
         frozen=needs.frozen.values(),
         has_reference=needs.reference,
         step_tokens=tokens,
+        longest=longest,
         sampled_tokens=tokens if is_online else 0,
     )
 

@@ -1,6 +1,7 @@
 """Takes a run from its settings to its end: checks, models, then the loop."""
 
 import contextlib
+import itertools
 import logging
 import math
 from functools import partial
@@ -18,10 +19,11 @@ from burnish.display.preview import Preview
 from burnish.display.summary import Summary
 from burnish.distributed import processes
 from burnish.errors import BurnishError, InputError
-from burnish.model.device import keep_freed_memory, total_memory
+from burnish.groups import Group
+from burnish.model.device import keep_freed_memory
 from burnish.runlog.lock import locked
 from burnish.runlog.run import MODELS, Run, config_path, require_unused
-from burnish.runtime.memory import describe, shortfall
+from burnish.runtime.fitting import describe, shortfall
 from burnish.runtime.models import Models
 from burnish.training.job import Job, planned_steps, prepare
 from burnish.training.loop import Trainer
@@ -40,12 +42,18 @@ DRY_RUN_ROWS = 2
 def preview(settings: Settings, method: MethodClass) -> Preview:
     with processes.joined():
         job = _prepared(settings, method, inherited_by(settings.model))
-        memory = describe(job.footprint, total_memory(torch.device(job.settings.device)))
+        memory = describe(job.footprint)
         if problem := _shortfall(job):
             log.info("%s", memory)
             raise BurnishError(problem)
+        usable = (job.encoder.encode([row], "train", serial) for serial, row in enumerate(job.train))
+        drawn = [groups[0] for groups in itertools.islice(filter(None, usable), DRY_RUN_ROWS)]
+        prompt = drawn[0].prompt
+        shown = partial(Preview, str(job.runtime.renderer.tokenizer.decode(prompt)), len(prompt), memory)
+        if settings.device_gb:
+            return shown()
         with _loaded(job):
-            return _dry_run(job, memory)
+            return shown(*_try_out(job, drawn))
 
 
 def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
@@ -121,11 +129,9 @@ def _prepared(settings: Settings, method: MethodClass, known: Exposure, is_as_gi
 
 
 @torch.no_grad()
-def _dry_run(job: Job, memory: str) -> Preview:
-    """Takes a few rows through all of a step but the update, and shows what the model would see."""
-    method, tokenizer = job.method, job.runtime.renderer.tokenizer
-    usable = (job.encoder.encode([row], "train", serial) for serial, row in enumerate(job.train))
-    drawn = [groups[0] for _, groups in zip(range(DRY_RUN_ROWS), filter(None, usable), strict=False)]
+def _try_out(job: Job, drawn: list[Group]) -> tuple[list[dict[str, Any]], str | None]:
+    """Takes the groups through all of a step but the update. Returns their samples, and any problem."""
+    method = job.method
     groups = method.collect(method.roll_out(drawn))
     losses = [float(method.loss(batch).sum()) for batch in job.runtime.batches(groups, method.whole_groups)]
     problem = None
@@ -135,13 +141,11 @@ def _dry_run(job: Job, memory: str) -> Preview:
         problem = "None of these samples counts in the loss: each is unscored or masked."
     elif not math.isfinite(sum(losses)):
         problem = "The loss on these samples is not finite."
-    samples = [sample for group in drawn for sample in method.samples([group])]
-    return Preview(str(tokenizer.decode(drawn[0].prompt)), len(drawn[0].prompt), samples, memory, problem)
+    return [sample for group in drawn for sample in method.samples([group])], problem
 
 
 def _shortfall(job: Job) -> str | None:
-    total = total_memory(torch.device(job.settings.device))
-    found = processes.gather(lambda: shortfall(job.footprint, total, launcher.count()))
+    found = processes.gather(lambda: shortfall(job.footprint, launcher.count()))
     return next(filter(None, found), None)
 
 

@@ -67,12 +67,12 @@ class Updater:
 
         def work(share: list[Group]) -> float:
             self.optimizer.start_gradients()  # This also drops what a failed attempt has left.
-            loss = 0.0
+            parts = []
             for batch in runtime.batches(share, method.whole_groups):
-                part = method.loss(batch).sum() / count
-                backward(part)
-                loss += part.item()
-            return loss
+                backward(part := method.loss(batch).sum() / count)
+                parts.append(part.detach())
+            # Read only now, so that the host lays out the next batch while the device works.
+            return sum(map(float, parts), 0.0)
 
         return sum(loss for _, loss in runtime.share_out(groups, work))
 

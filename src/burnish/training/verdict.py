@@ -26,7 +26,7 @@ COUNTED_TROUBLES = {
     "reward_failures": "Samples that got the worst score because a reward failed: {}.",
     "skipped_rows": "Rows skipped because they could not be used: {}.",
     "skipped_updates": "Updates skipped because the loss or gradient was not finite: {}.",
-    "memory_retries": "Times that memory ran out and the budgets were halved: {}.",
+    "memory_retries": "Times that memory ran out and a budget was halved: {}.",
 }
 # What a change is called, and what it leaves open, where a measure does not grade the model's own answers.
 INDIRECT = {

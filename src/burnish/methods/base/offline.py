@@ -139,7 +139,7 @@ class OfflineMethod(Method[S]):
             requests = [Request(group.prompt, 1, ()) for group in share]
             return self.runtime.engine.generate(requests, Sampling(ANSWER_TOKENS, temperature=0))
 
-        parts = self.runtime.share_out(groups[:ANSWERED_ROWS], answer)
+        parts = self.runtime.share_out(groups[:ANSWERED_ROWS], answer, tokens_to_come=ANSWER_TOKENS)
         answers = {group: each for share, found in parts for group, (each,) in zip(share, found, strict=True)}
         for group in groups[:ANSWERED_ROWS]:
             yield sample_row(group, answers[group], self.shown_prompt(group))

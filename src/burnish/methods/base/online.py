@@ -82,11 +82,11 @@ class OnlineMethod(Method[S]):
         """Keep the trainer's log-probs under the sampling weights, and measure the sampler against them."""
         assert not any("old_logp" in each.columns for each in batch.completions)
         batch["old_logp"] = logp
-        gap = logp - batch["sampler_logp"]
+        gap = torch.cat([each["old_logp"] - each["sampler_logp"] for each in batch.completions])
         for kind in ("mean", "max"):
             getattr(self.metrics, kind)(f"sampling/sampling_logp_difference/{kind}", gap.abs())
         per_sequence = self.settings.sampler_correction == "sequence"
-        ratio = (batch.sum(gap) if per_sequence else gap).cpu().double().exp()
+        ratio = (batch.sum(gap) if per_sequence else gap).double().exp()
         for kind in ("min", "mean", "max"):
             getattr(self.metrics, kind)(f"sampling/importance_sampling_ratio/{kind}", ratio)
         self.metrics.mean("sampling/frac_weights_cut", ratio > self._largest_weight)

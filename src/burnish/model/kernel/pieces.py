@@ -25,6 +25,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
 _faults: dict[tuple[str, Hashable], str | None] = {}
 _withdrawn: dict[str, str] = {}
+_withheld: list[tuple[str, ...]] = []
 outcomes: dict[str, str] = {}
 """For each piece that this run has asked for, `RAN` or why it fell back."""
 
@@ -43,13 +44,15 @@ def passes(piece: str, case: Hashable, check: Callable[[], None]) -> bool:
     It starts with gradients on and autocast off, whatever surrounds the call. It must draw its inputs from a
     generator of its own.
     """
+    if any(not names or piece in names for names in _withheld):
+        return False
     if (piece, case) not in _faults and piece not in _withdrawn:
         _faults[piece, case] = fault_in(check)
     fault = _withdrawn.get(piece) or _faults[piece, case]
     if outcomes.get(piece, RAN) == RAN:
         outcomes[piece] = fault or RAN
         if fault:
-            log.warning("The fast %s is off, and plain torch does its work: %s.", piece, fault)
+            log.warning("GPU path: %s is off, and plain torch does its work: %s.", piece, fault)
     return fault is None
 
 
@@ -61,17 +64,12 @@ def withdraw(piece: str, reason: str) -> None:
 
 @contextlib.contextmanager
 def withheld(*names: str) -> Iterator[None]:
-    """Meanwhile these pieces do not run, and nothing is said or recorded of that."""
-    before, recorded = dict(_withdrawn), {name: outcomes[name] for name in names if name in outcomes}
-    _withdrawn.update(dict.fromkeys(names, "withheld"))
-    outcomes.update(dict.fromkeys(names, "withheld"))
+    """Meanwhile these pieces do not run, or none does, and nothing is said or recorded of that."""
+    _withheld.append(names)
     try:
         yield
     finally:
-        for table, old in ((_withdrawn, before), (outcomes, recorded)):
-            for name in names:
-                del table[name]
-                table.update({name: old[name]} if name in old else {})
+        _withheld.pop()
 
 
 def fault_in(check: Callable[[], None]) -> str | None:

@@ -1,6 +1,7 @@
 """Writes a run's folder as the run goes on. Every process calls these, and the first writes."""
 
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -21,11 +22,14 @@ from burnish.config.trust import remember
 from burnish.data import absolute_source
 from burnish.data.exposure import Exposure, inherited_by
 from burnish.distributed import processes
+from burnish.json_values import json_in
 from burnish.model.hub import absolute
+from burnish.model.kernel import pieces
 from burnish.runlog.files import appearing, explained_writing, keep_users_files, sync, write_atomically
 from burnish.runlog.manifest import MANIFEST
 from burnish.runlog.run import (
     DATA,
+    KERNELS,
     MODELS,
     RESUME,
     STATE,
@@ -51,6 +55,7 @@ class Logbook:
         """What config.toml held at the start. The file may be edited meanwhile, for a later resume."""
         self._job = job
         self._state = job.runtime.state
+        self._first_step = self._state.global_step
         self._trackers = Trackers()
 
     @property
@@ -140,8 +145,17 @@ class Logbook:
         def replace() -> None:
             with appearing(self.run.folder / STATE) as draft:
                 self._state.write(draft)
+            self._write_kernels()
 
         self.write(replace)
+
+    def _write_kernels(self) -> None:
+        """Which pieces of the GPU path ran, by the step at which each launch of the run began."""
+        path = self.run.folder / KERNELS
+        launches = json_in(path.read_bytes(), {}) if path.exists() else {}
+        kept = {step: each for step, each in launches.items() if int(step) < self._first_step}
+        if kept or pieces.outcomes:
+            write_atomically(path, json.dumps(kept | {str(self._first_step): pieces.outcomes}, indent=2))
 
     def _exposure(self, rows_drawn: int) -> Exposure:
         job = self._job
