@@ -92,6 +92,7 @@ class Runtime(Generic[S]):
     @classmethod
     def open(cls, settings: S, config: Any) -> Self:
         """For the model with this config, on this machine's device."""
+        dtype: str
         if settings.device_gb:  # The GPU is only planned for, and need not be here.
             device, dtype = torch.device("cuda"), "bfloat16" if settings.dtype == "auto" else settings.dtype
         else:
