@@ -5,7 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from transformers import pytorch_utils
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from burnish.model.kernel import cpu
 from burnish.model.kernel.products import linear
 from burnish.model.kernel.stand_ins import fuse, fuse_adapter, is_stand_in
 
@@ -41,9 +43,9 @@ _ONLY_CALLED = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 
 def compact(module: nn.Module) -> None:
     """Halves the frozen weights that bfloat16 holds exactly, as with most published models."""
-    parents = filter(is_stand_in, module.modules())
+    parents = filter(is_stand_in, module.modules() if cpu.is_usable() else ())
     for layer in (getattr(parent, name, None) for parent in parents for name in _ONLY_CALLED):
-        if type(layer) is Linear and not layer.weight.requires_grad:
+        if type(layer) is Linear and not layer.weight.requires_grad and layer.weight.dtype == torch.float32:
             narrow = layer.weight.bfloat16()
             if torch.equal(narrow.float(), layer.weight):
                 layer.weight = nn.Parameter(narrow, requires_grad=False)
@@ -59,8 +61,10 @@ _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
 
 def accelerate(module: nn.Module) -> None:
     """Makes each layer under `module` that the kernel knows call it, unless it has its own forward."""
+    blocks = [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
+    in_blocks = {layer for block in blocks for layer in block.modules()}
     for layer in module.modules():
-        fuse(layer)
+        fuse(layer, layer in in_blocks)
         fuse_adapter(layer)
         for stock, replacement in _REPLACEMENTS.items():
             if type(layer).forward is not stock.forward or "forward" in vars(layer):

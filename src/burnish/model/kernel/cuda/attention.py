@@ -105,7 +105,7 @@ def _result(
     return query.new_empty(query.shape)
 
 
-def _strided(*tensors: Tensor) -> list[Tensor | int]:
+def _strided(*tensors: Tensor) -> list[object]:
     return [part for each in tensors for part in (each, *each.stride())]
 
 

@@ -25,11 +25,12 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """The first argument is a tensor. An empty grid launches nothing."""
     if all(grid):
         # Triton launches on the current device, wherever the tensors are.
-        with torch.accelerator.device_index(first.device.index):
-            kernel[grid](first, *arguments, **options)
+        with torch.accelerator.device_index(arguments[0].device.index):
+            kernel[grid](*arguments, **options)
 
 
 def blocks(count: int, size: int) -> int:

@@ -121,7 +121,7 @@ def merge_spans(
     total = tl.full([SEATS], 1.0, tl.float32)
     mixed = tl.broadcast_to(value.to(tl.float32), [SEATS, PADDED])
     result = row * key_heads * REPEATS + head
-    for span in range(0, (newest - first + SPAN - 1) // SPAN):
+    for span in range((newest - first + SPAN - 1) // SPAN):
         log_total = tl.load(LogTotals + result * spans + span, mask=is_seated, other=0.0)
         mean = tl.load(Means + (result[:, None] * spans + span) * SIZE + column, mask=is_asked, other=0.0)
         higher = tl.maximum(top, log_total)
