@@ -15,7 +15,7 @@ from functools import partial
 import pytest
 import torch
 
-from burnish.model.kernel.cuda import attention
+from burnish.model.kernel.cuda import attention, norm, rotation, swiglu
 
 ARCHITECTURES = (80, 89, 90)
 MAX_REGISTERS = 128
@@ -76,16 +76,46 @@ def attend(dtype, size=128, repeats=4, page=64, rows=3, width=9, window=0):
     attention.attend_paged(*new, keys, values, upload[:, :2], upload[:, 2:], 0.1, window)
 
 
+def normalise(x_dtype, weight_dtype, dtype, size, rows=3):
+    x, weight = torch.empty(rows, size, dtype=x_dtype), torch.empty(size, dtype=weight_dtype)
+    y = norm.normalise(x, weight, 0, 1e-6, dtype)
+    for trains_weight in (False, True):
+        norm.normalise_backward(x, weight, y, 0, 1e-6, trains_weight)
+
+
+def rotate(dtype, angle_dtype, size=128, rows=3):
+    query, key = (torch.empty(1, rows, heads, size, dtype=dtype).transpose(1, 2) for heads in (32, 8))
+    cos, sin = (torch.empty(1, rows, size, dtype=angle_dtype) for _ in range(2))
+    for transposed in (False, True):
+        rotation.rotate_halves(query, key, cos, sin, dtype, transposed)
+
+
+def gate(dtype, size=9728, rows=3):
+    x = torch.empty(rows, size, dtype=dtype)
+    swiglu.swiglu_backward(x, x, swiglu.swiglu(x, x))
+
+
 BF16, FP32 = torch.bfloat16, torch.float32
 # What Qwen3-4B launches in bfloat16.
 USUAL = {
     "attention 128": partial(attend, BF16),
+    "norm 2560": partial(normalise, FP32, FP32, BF16, 2560),
+    "norm 128": partial(normalise, BF16, FP32, BF16, 128),
+    "rotation 128": partial(rotate, BF16, FP32),
+    "SwiGLU": partial(gate, BF16),
 }
 OTHERS = {
     **{f"attention {size}": partial(attend, BF16, size) for size in (64, 80, 96, 256)},
     **{f"attention 128, {count} repeats": partial(attend, BF16, repeats=count) for count in (1, 7, 32)},
     "attention 128, pages of 16": partial(attend, BF16, page=16),
     **{f"attention {size}, float32": partial(attend, FP32, size) for size in (64, 128, 256)},
+    **{f"norm {size}": partial(normalise, FP32, FP32, BF16, size) for size in (896, 5120, norm.MAX_SIZE)},
+    "norm 2560, float32": partial(normalise, FP32, FP32, FP32, 2560),
+    "norm 2560, all bfloat16": partial(normalise, BF16, BF16, BF16, 2560),
+    **{f"rotation {size}": partial(rotate, BF16, FP32, size) for size in (64, 80, 256)},
+    "rotation 128, float32": partial(rotate, FP32, FP32),
+    "rotation 128, all bfloat16": partial(rotate, BF16, BF16),
+    "SwiGLU, float32": partial(gate, FP32),
 }
 CASES = USUAL | OTHERS
 
