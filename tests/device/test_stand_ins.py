@@ -67,13 +67,7 @@ def assert_same_as_stock(stock, device="cpu", dtype=FP32, **options):
         assert (ours[name] - grad).norm() <= (1e-3 if dtype == FP32 else 0.1) * grad.norm() + 1e-5, name
 
 
-QUICK = {
-    ("llama", FP32, 0),
-    ("qwen3", BF16, 0),
-    ("qwen3", BF16, 4),
-    ("gemma3_text", BF16, 0),
-    ("qwen2", FP32, 4),
-}
+QUICK = {("llama", FP32, 0), ("qwen3", BF16, 4), ("gemma3_text", BF16, 0)}
 
 
 @on_each_device
@@ -164,6 +158,14 @@ def test_recognition_reads_no_weight():
     assert stand_ins(module) == {"Qwen3Attention", "Qwen3MLP", "Qwen3RMSNorm"}
 
 
+@pytest.mark.parametrize("name", ["mlp", "input_layernorm"])
+def test_a_layer_with_one_more_parameter_keeps_its_code(name):
+    layer = getattr(build("qwen3").model.layers[0], name)
+    layer.gain = torch.nn.Parameter(torch.ones(()))
+    accelerate(layer)
+    assert not is_stand_in(layer)
+
+
 class Launches(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -184,7 +186,7 @@ class Echo:
         return query
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text"])
+@pytest.mark.parametrize("model_type", ["qwen3", pytest.param("gemma3_text", marks=pytest.mark.rehearsal)])
 def test_a_decoding_layer_casts_and_copies_nothing(model_type):
     with interpreted():
         model, plan = placed(tiny(model_type, rank=4), "cpu", BF16), Echo()
@@ -210,7 +212,7 @@ def test_the_backward_pass_keeps_each_activation_once():
         return tensor
 
     with interpreted():
-        model = placed(tiny(rank=4), "cpu", BF16)
+        model = placed(tiny(rank=4, num_hidden_layers=1), "cpu", BF16)
         layer, x = model.module.model.layers[0], torch.randn(1, tokens, 32, requires_grad=True)
         with model.backbone.autocast(), torch.autograd.graph.saved_tensors_hooks(keep, lambda saved: saved):
             y = layer.mlp(layer.post_attention_layernorm(x))

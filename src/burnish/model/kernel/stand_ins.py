@@ -60,7 +60,9 @@ def _recognise(layer: Any, is_in_block: bool) -> Iterator[type]:
                     yield _norm_class(stock, offset, epsilon, is_in_block)
     elif parts.keys() == {*_PROJECTIONS, "act_fn"} and _is_unary(stock):
         small, x = _with_small_projections(layer), _probe(4, PROBE_SIZE)
-        if _same(small.down_proj(nn.functional.silu(small.gate_proj(x)) * small.up_proj(x)), small(x)):
+        expected = small.down_proj(nn.functional.silu(small.gate_proj(x)) * small.up_proj(x))
+        # A gain of its own that is still 1 would pass the probe, and then never be trained.
+        if not list(layer.parameters(recurse=False)) and _same(expected, small(x)):
             yield _named_as(stock, _gated_forward)
     elif rotating := _rotating_class(stock):
         yield rotating
