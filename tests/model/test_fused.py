@@ -97,21 +97,38 @@ def test_a_logit_that_is_not_finite_spoils_its_row_alone(bad, place):
     assert token_logps(logits, torch.tensor([3, 3])).isnan().tolist() == [True, False]
 
 
-@given(st.integers(1, 6), vectors, st.sampled_from([0, 1, 5, 45]), st.integers(0, 2**16))
-def test_decoding_attention(repeats, size, window, seed):
+@given(
+    st.integers(1, 6),
+    vectors,
+    st.sampled_from([0, 1, 5, 45]),
+    st.sampled_from([1, 5, 64]),
+    st.integers(0, 99),
+)
+def test_decoding_attention(repeats, size, window, page, seed):
     torch.manual_seed(seed)
-    query, (key, value) = torch.randn(3, 2 * repeats, size), torch.randn(2, 3, 2, size)
-    prompts, own = torch.randn(2, 2, 2, 70, size), torch.randn(2, 3, 2, 40, size)
-    places = torch.stack([torch.randperm(3), *(torch.randint(limit, (3,)) for limit in (2, 71, 40))], 1)
-    actual = attend_decoding((query, key, value), tuple(prompts), tuple(own), places, 0.3, window)
-    for row, slot, prompt_length, length in places.tolist():
-        assert torch.equal(own[:, row, :, length], torch.stack([key[row], value[row]]))
-        seen = torch.cat([prompts[:, slot, :, :prompt_length], own[:, row, :, : length + 1]], 2)[
-            :, :, -window:
-        ]
-        keys, values = seen.double().repeat_interleave(repeats, 1)
-        weights = (0.3 * query[row, :, None].double() @ keys.mT).softmax(-1)
-        torch.testing.assert_close(actual[row], (weights @ values)[:, 0].float(), rtol=0, atol=1e-5)
+    query, (key, value), width = (
+        torch.randn(4, 2 * repeats, size),
+        torch.randn(2, 4, 2, size),
+        150 // page + 2,
+    )
+    lengths = torch.stack(
+        [torch.randint(71, (4,)), torch.randint(1, 80, (4,)) * torch.tensor([1, 0, 1, 1])], 1
+    )
+    upload = torch.cat([lengths, torch.randperm(4 * width).view(4, width)], 1).int()
+    store = torch.full((2, 4 * width, 2, page, size), torch.nan)
+    written, expected = store.clone(), torch.zeros_like(query)
+    for row in (0, 2, 3):
+        prompt, own = lengths[row].tolist()
+        start = prompt + -prompt % page
+        at = torch.tensor([*range(prompt), *range(start, start + own)][-window:])
+        pages, places = upload[row, 2 + at // page], at % page
+        seen = torch.cat([torch.randn(len(at) - 1, 2, 2, size), torch.stack([key[row], value[row]])[None]])
+        store[:, pages[:-1], :, places[:-1]], written[:, pages, :, places] = seen[:-1], seen
+        keys, values = seen.double().permute(1, 2, 0, 3).repeat_interleave(repeats, 1)
+        expected[row] = ((0.3 * query[row, :, None].double() @ keys.mT).softmax(-1) @ values)[:, 0]
+    actual = attend_decoding(query, key, value, *store, upload[:, :2], upload[:, 2:], 0.3, window)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
+    torch.testing.assert_close(store, written, rtol=0, atol=0, equal_nan=True)
 
 
 def fused_layers(model):

@@ -2,32 +2,14 @@ import copy
 
 import pytest
 import torch
-from architectures import FAST, PADDED, build, random_groups, stock_logits, stock_logps
+from architectures import FAST, PADDED, build, stock_logits, stock_logps
+from engines import END_IDS, REQUESTS, TOKEN_BYTES, engine_for, ids_of, sample
 from tiny import tiny_tokenizer
 
-from burnish.groups import Batch, Group, completions_of
+from burnish.groups import Batch, completions_of
 from burnish.model.kernel import Tape, cpu
 from burnish.model.language_model import LanguageModel
 from burnish.rollout import Engine, Request, Sampling
-
-# One token in eight ends a completion, so that rows finish at different times.
-END_IDS = frozenset(range(0, 259, 8))
-REQUESTS = [Request(group.prompt, 3, (0, row)) for row, group in enumerate(random_groups(groups=5))]
-TOKEN_BYTES = 2 * 2 * 2 * 8 * 4
-
-
-def engine_for(module, **options):
-    defaults = {"end_ids": END_IDS, "decode": str, "context": 512, "cache_bytes": 2**30, "token_budget": 512}
-    return Engine(LanguageModel(module), **{**defaults, **options})
-
-
-def sample(engine, requests=REQUESTS, **sampling):
-    completions = engine.generate(requests, Sampling(**{"max_new_tokens": 12, **sampling}))
-    return [Group(request.prompt, made) for request, made in zip(requests, completions, strict=True)]
-
-
-def ids_of(groups):
-    return [completion.ids for completion in completions_of(groups)]
 
 
 @pytest.mark.parametrize("model_type", [*FAST, "lfm2", "mamba", "bloom"])
@@ -53,15 +35,6 @@ def test_samples_do_not_depend_on_the_budgets(cached_tokens):
 def test_samples_do_not_depend_on_the_other_requests():
     engine = engine_for(build("llama"))
     assert ids_of(sample(engine, REQUESTS[3:4])) == ids_of(sample(engine)[3:4])
-
-
-def test_the_store_stays_within_its_budget(monkeypatch):
-    engine, sizes = engine_for(build("llama"), cache_bytes=100 * TOKEN_BYTES), []
-    allocate = engine._allocate
-    monkeypatch.setattr(engine, "_allocate", lambda groups: sizes.extend(allocate(groups)) or sizes)
-    sample(engine)
-    held = sum(tensor.nbytes for slots in sizes for layer in slots._layers for tensor in layer)
-    assert 50 * TOKEN_BYTES < held <= 100 * TOKEN_BYTES
 
 
 def test_prefixes_go_through_the_model_once(monkeypatch):

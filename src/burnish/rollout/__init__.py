@@ -1,6 +1,8 @@
 """Sampling completions from the weights that are being trained."""
 
-from burnish.rollout.draft import Request, Sampling
+from burnish.rollout.draft import Draft, Request, Sampling
 from burnish.rollout.engine import Engine
+from burnish.rollout.rollout import Rollout
+from burnish.rollout.scheduler import Usage
 
-__all__ = ["Engine", "Request", "Sampling"]
+__all__ = ["Draft", "Engine", "Request", "Rollout", "Sampling", "Usage"]

@@ -58,10 +58,15 @@ class Draft:
         self.noise = np.random.default_rng([*request.seed, sample])
         self.cap = cap
         self.ids: list[int] = []
+        self.turn: list[int] = []
+        """The ids that it has sampled since it was last given some."""
         self.done = False
+        self.ended = False
+        """Whether it is done because it reached an ending, and not its cap."""
         self._ending = ending
         self._listener = request.listener
-        self._ended = False
+        self._trainable: list[bool] = []
+        """Of the ids before this turn."""
         self._logps: list[float] = []
         self._entropies: list[float] = []
         self._support: list[Tensor] = []
@@ -72,22 +77,36 @@ class Draft:
 
     def extend(self, token: int, logp: float, entropy: float, support: Tensor | None) -> None:
         self.ids.append(token)
+        self.turn.append(token)
         self._logps.append(logp)
         self._entropies.append(entropy)
         if support is not None:
             self._support.append(support)
-        self._ended = self._ending.reached(self.ids)
-        self.done = self._ended or len(self.ids) == self.cap
+        self.ended = self._ending.reached(self.turn)
+        self.done = self.ended or len(self.ids) == self.cap
         if self._listener:
-            self._listener(self._ending.text(self.ids))
+            self._listener(self._text())
+
+    def take(self, ids: Sequence[int]) -> None:
+        """Start another turn after `ids`, unless they leave no room for one."""
+        self.ended = False
+        if len(self.ids) + len(ids) < self.cap:
+            self._trainable += [True] * len(self.turn) + [False] * len(ids)
+            self.ids += ids
+            self.turn, self.done = [], False
 
     def completion(self, temperature: float) -> Completion:
         logps, entropies = torch.tensor([self._logps, self._entropies], device="cpu")
         return Completion(
             self.ids,
-            truncated=not self._ended,
+            trainable=self._trainable + [True] * len(self.turn) if self._trainable else None,
+            truncated=not self.ended,
             columns={"sampler_logp": logps, "entropy": entropies},
             temperature=temperature or 1.0,
             support=self._support or None,
-            text=self._ending.text(self.ids),
+            text=self._text(),
         )
+
+    def _text(self) -> str:
+        earlier = self._ending.decode(self.ids[: len(self._trainable)]) if self._trainable else ""
+        return earlier + self._ending.text(self.turn)

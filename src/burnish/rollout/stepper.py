@@ -7,7 +7,9 @@ from torch import Tensor
 
 from burnish.model.backbone import Backbone
 from burnish.model.kernel import Tape
-from burnish.rollout.store import DecodePlan
+from burnish.rollout.decoding import Step, Way
+from burnish.rollout.seating import Seating
+from burnish.rollout.store import Store
 
 # A tape holds every intermediate result, and wider steps spend little of their time in Python.
 MAX_TAPED_ROWS = 64
@@ -17,46 +19,39 @@ BUCKET_ROWS = 4
 
 @dataclass
 class Recording:
+    """It reads the seating's own memory."""
+
     tape: Tape
-    inputs: Tensor
-    places: Tensor
     states: Tensor
 
     def serves(self, rows: int) -> bool:
         taped = len(self.states)
         return rows <= taped and (rows - 1) // BUCKET_ROWS == (taped - 1) // BUCKET_ROWS
 
-    def play(self, inputs: Tensor, places: Tensor) -> Tensor:
-        rows = len(places)
-        self.inputs[:, :rows], self.places[:rows] = inputs, places
-        if rows < len(self.places):
-            # An idle row has no prompt and no past, and writes to the start of its own, vacant slot.
-            self.places[rows:] = 0
-            self.places[rows:, 0] = torch.arange(rows, len(self.places))
-        self.tape.play()
-        return self.states[:rows]
-
 
 class Stepper:
-    def __init__(self, backbone: Backbone) -> None:
-        self._backbone = backbone
+    def __init__(self, backbone: Backbone, store: Store, seating: Seating) -> None:
+        self._backbone, self._store, self._seating = backbone, store, seating
         self._rows = 0
         self._recording: Recording | None = None
         self._can_record = True
 
-    def states(self, ids: list[int], positions: list[int], plan: DecodePlan) -> Tensor:
-        """Each row's new state. The next call may overwrite it."""
-        inputs = self._backbone.inputs(ids, positions)
-        if self._recording and self._recording.serves(len(ids)):
-            return self._recording.play(inputs, plan.places)
+    def states(self) -> Tensor:
+        """The new state of each seated row. The next call may overwrite it."""
+        rows = self._seating.taken
+        if self._recording and self._recording.serves(rows):
+            self._recording.tape.play()
+            return self._recording.states[:rows]
+        seats = self._seating.seats[:rows]
+        step = Step(self._store, seats, torch.from_numpy(seats).to(self._backbone.device))
         # Recording takes longer than running, so it waits for a width that has lasted a step.
-        if len(ids) != self._rows or not self._can_record or len(ids) > MAX_TAPED_ROWS:
-            self._rows, self._recording = len(ids), None
-            states = self._backbone.run(inputs, plan)
-            self._can_record &= plan.reads_only_places
+        if rows != self._rows or not self._can_record or rows > MAX_TAPED_ROWS:
+            self._rows, self._recording = rows, None
+            states = step.run(self._backbone)
+            self._can_record &= step.ways == {Way.C}
             return states
         with Tape() as tape:
-            states = self._backbone.run(inputs, plan)
+            states = step.run(self._backbone)
         self._can_record = tape.is_playable
-        self._recording = Recording(tape, inputs, plan.places, states) if tape.is_playable else None
+        self._recording = Recording(tape, states) if tape.is_playable else None
         return states

@@ -5,30 +5,32 @@ from torch import Tensor
 
 from burnish.model.kernel import cpu
 
-Stored = tuple[Tensor, Tensor]
-"""Keys and values, contiguous: [slots, key heads, length, head size]."""
-
 
 def takes_decoding(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return cpu.takes(query, key, value) and key.shape == value.shape
 
 
 def attend_decoding(
-    new: tuple[Tensor, Tensor, Tensor],
-    prompts: Stored,
-    own: Stored,
-    places: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    table: Tensor,
     scale: float,
     window: int,
 ) -> Tensor:
-    """Put each row's key and value in `own`, and attend to its prompt and to its own tokens.
+    """Put each row's key and value in its last page, and attend to its prompt and to its own tokens.
 
-    `new` is the query, key and value, each [rows, heads, head size]. `places` holds for each row its number,
-    its prompt's slot and length, and its own length. A `window` of 0 is none.
+    `query`, `key` and `value` are [rows, heads, head size], and `keys` and `values` are contiguous:
+    [pages, key heads, page, head size]. `lengths` has a row's prompt tokens and its own, with the new one; a
+    row with none of its own is idle. `table` lists its prompt's pages, then its own. Both are int32, with
+    any row stride. A `window` of 0 is none.
     """
-    query, key, value = (part.contiguous() for part in new)
+    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     out, (rows, key_heads, size) = torch.empty_like(query), key.shape
-    sizes = (rows, key_heads, query.shape[1] // key_heads, size, prompts[0].shape[2], own[0].shape[2])
-    tensors = (query, key, value, *prompts, *own, places, out)
-    cpu.call(cpu.native.attend_decoding, (*sizes, window, scale), *tensors)
+    sizes = (rows, key_heads, query.shape[1] // key_heads, size, keys.shape[2], table.shape[1])
+    scalars = (*sizes, lengths.stride(0), table.stride(0), window, scale)
+    cpu.call(cpu.native.attend_decoding, scalars, query, key, value, keys, values, lengths, table, out)
     return out

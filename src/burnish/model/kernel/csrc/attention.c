@@ -11,15 +11,24 @@
 #include "vector.h"
 #include "vector_math.h"
 
-enum { QUERIES = 4, MIX_VECTORS = 2 };
+enum { QUERIES = 4, MIX_VECTORS = 2, KEYS_AHEAD = 8 };
+/* So few values that they are still in cache for their later columns. */
+enum { RUN_TOKENS = 32 };
+
+/* Tokens that follow one another in a page. `start` counts floats, in the keys and in the values alike. */
+typedef struct {
+    ptrdiff_t start, count;
+} Run;
 
 /* scores[q][j] = query[q] . keys[j], for up to QUERIES queries that share each load of a key. */
 INLINE void score(float *scores, ptrdiff_t stride, const float *query, int queries, const float *keys,
-                  ptrdiff_t count, ptrdiff_t size) {
+                  ptrdiff_t count, const float *next_keys, ptrdiff_t size) {
     for (ptrdiff_t j = 0; j < count; j++, keys += size) {
+        const ptrdiff_t beyond = j + KEYS_AHEAD - count;
+        const float *ahead = beyond < 0 ? keys + KEYS_AHEAD * size : next_keys + beyond * size;
         Vector sums[QUERIES] = {0};
         for (ptrdiff_t k = 0; k < size; k += LANES) {
-            prefetch(keys + 8 * size + k);
+            prefetch(ahead + k);
             Vector key = load(keys + k);
             UNROLLED for (int q = 0; q < queries; q++) sums[q] += key * load(query + q * size + k);
         }
@@ -43,14 +52,10 @@ INLINE void mix_columns(float *out, const float *weights, ptrdiff_t stride, int 
 
 INLINE void mix(float *out, const float *weights, ptrdiff_t stride, int queries, const float *values,
                 ptrdiff_t count, ptrdiff_t size) {
-    /* A few values at a time, so that they are still in cache for their later columns. */
-    for (ptrdiff_t j = 0; j < count; j += 32, values += 32 * size) {
-        ptrdiff_t k = 0, some = min(32, count - j);
-        for (ptrdiff_t ahead = 32 * size; ahead < 64 * size; ahead += LINE_FLOATS) prefetch(values + ahead);
-        for (; k + MIX_VECTORS * LANES <= size; k += MIX_VECTORS * LANES)
-            mix_columns(out + k, weights + j, stride, queries, values + k, some, size, MIX_VECTORS);
-        if (k < size) mix_columns(out + k, weights + j, stride, queries, values + k, some, size, 1);
-    }
+    ptrdiff_t k = 0;
+    for (; k + MIX_VECTORS * LANES <= size; k += MIX_VECTORS * LANES)
+        mix_columns(out + k, weights, stride, queries, values + k, count, size, MIX_VECTORS);
+    if (k < size) mix_columns(out + k, weights, stride, queries, values + k, count, size, 1);
 }
 
 /* In place. The row has room to be padded to whole vectors. */
@@ -68,58 +73,79 @@ INLINE void softmax(float *row, ptrdiff_t count, float scale) {
     for (ptrdiff_t j = 0; j < padded; j += LANES) store(row + j, load(row + j) * share, false);
 }
 
-typedef struct {
-    const float *keys, *values;
-    ptrdiff_t count;
-} Span;
-
-INLINE void attend(float *out, const float *query, int queries, Span first, Span second, const Decoding *d,
-                   float *scores, ptrdiff_t stride) {
-    score(scores, stride, query, queries, first.keys, first.count, d->size);
-    score(scores + first.count, stride, query, queries, second.keys, second.count, d->size);
-    for (int q = 0; q < queries; q++) softmax(scores + q * stride, first.count + second.count, d->scale);
-    memset(out, 0, queries * d->size * sizeof(float));
-    mix(out, scores, stride, queries, first.values, first.count, d->size);
-    mix(out, scores + first.count, stride, queries, second.values, second.count, d->size);
+/* The runs end with an empty one. Pages lie anywhere, so each run prefetches the next. */
+INLINE void attend(float *out, const float *query, int queries, const Run *runs, const Decoding *d, float *scores,
+                   ptrdiff_t stride) {
+    const ptrdiff_t size = d->size;
+    ptrdiff_t tokens = 0;
+    for (const Run *run = runs; run->count; tokens += run++->count) {
+        const float *next = run[1].count ? d->keys + run[1].start : d->values + runs->start;
+        score(scores + tokens, stride, query, queries, d->keys + run->start, run->count, next, size);
+    }
+    for (int q = 0; q < queries; q++) softmax(scores + q * stride, tokens, d->scale);
+    memset(out, 0, queries * size * sizeof(float));
+    for (const Run *run = runs; run->count; scores += run++->count) {
+        for (ptrdiff_t k = 0; k < run[1].count * size; k += LINE_FLOATS) prefetch(d->values + run[1].start + k);
+        mix(out, scores, stride, queries, d->values + run->start, run->count, size);
+    }
 }
 
-/* The last `count` of a slot's first `length` places. */
-INLINE Span tail(Store store, ptrdiff_t slot_and_head, ptrdiff_t length, ptrdiff_t count, ptrdiff_t size) {
-    const ptrdiff_t start = (slot_and_head * store.length + length - count) * size;
-    return (Span){store.keys + start, store.values + start, count};
+/* Where a head's token lies that is number `at` of those in `pages`. */
+INLINE ptrdiff_t locate(const Decoding *d, const int *pages, ptrdiff_t head, int at) {
+    const int page = d->page;
+    return ((pages[at / page] * d->key_heads + head) * page + at % page) * d->size;
 }
 
-static TARGET void attend_head(const Decoding *d, const long long *place, ptrdiff_t head, float *scores,
+/* Lists the last `count` of the first `length` tokens in `pages`, and returns the end of the list. */
+INLINE Run *list_tail(Run *runs, const Decoding *d, const int *pages, ptrdiff_t head, int length, int count) {
+    const int page = d->page;
+    for (int at = length - count; at < length; at += runs++->count)
+        *runs = (Run){locate(d, pages, head, at), min(min(RUN_TOKENS, page - at % page), length - at)};
+    return runs;
+}
+
+static TARGET void attend_head(const Decoding *d, ptrdiff_t row, ptrdiff_t head, Run *runs, float *scores,
                                ptrdiff_t stride) {
-    const ptrdiff_t row_and_head = place[0] * d->key_heads + head, size = d->size;
-    const ptrdiff_t prompt_length = place[2], own_length = place[3] + 1;
-    const ptrdiff_t newest = (row_and_head * d->own.length + own_length - 1) * size;
-    memcpy(d->own.keys + newest, d->key + row_and_head * size, size * sizeof(float));
-    memcpy(d->own.values + newest, d->value + row_and_head * size, size * sizeof(float));
+    const ptrdiff_t row_and_head = row * d->key_heads + head, size = d->size;
+    const int prompt_length = d->lengths[row * d->lengths_stride], own_length = d->lengths[row * d->lengths_stride + 1];
+    if (!own_length) {
+        memset(d->out + row_and_head * d->repeats * size, 0, d->repeats * size * sizeof(float));
+        return;
+    }
+    const int *prompt_pages = d->table + row * d->table_stride;
+    const int *own_pages = prompt_pages + ceil_div(prompt_length, d->page);
+    const ptrdiff_t newest = locate(d, own_pages, head, own_length - 1);
+    memcpy(d->keys + newest, d->key + row_and_head * size, size * sizeof(float));
+    memcpy(d->values + newest, d->value + row_and_head * size, size * sizeof(float));
 
-    const ptrdiff_t reach = d->window ? d->window : prompt_length + own_length;
-    const Span own = tail(d->own, row_and_head, own_length, min(own_length, reach), size);
-    const Span prompt =
-        tail(d->prompts, place[1] * d->key_heads + head, prompt_length, min(prompt_length, reach - own.count), size);
+    const ptrdiff_t reach = d->window ? d->window : prompt_length + own_length, own = min(own_length, reach);
+    Run *end = list_tail(runs, d, prompt_pages, head, prompt_length, min(prompt_length, reach - own));
+    *list_tail(end, d, own_pages, head, own_length, own) = (Run){0};
     for (ptrdiff_t q = 0; q < d->repeats; q += QUERIES) {
         const ptrdiff_t at = (row_and_head * d->repeats + q) * size;
         switch (min(QUERIES, d->repeats - q)) {
-        case 1: attend(d->out + at, d->query + at, 1, prompt, own, d, scores, stride); break;
-        case 2: attend(d->out + at, d->query + at, 2, prompt, own, d, scores, stride); break;
-        case 3: attend(d->out + at, d->query + at, 3, prompt, own, d, scores, stride); break;
-        case 4: attend(d->out + at, d->query + at, 4, prompt, own, d, scores, stride); break;
+        case 1: attend(d->out + at, d->query + at, 1, runs, d, scores, stride); break;
+        case 2: attend(d->out + at, d->query + at, 2, runs, d, scores, stride); break;
+        case 3: attend(d->out + at, d->query + at, 3, runs, d, scores, stride); break;
+        case 4: attend(d->out + at, d->query + at, 4, runs, d, scores, stride); break;
         }
     }
 }
 
 int attend_decoding(Decoding d, int threads) {
-    const ptrdiff_t stride = d.prompts.length + d.own.length + LANES;
+    const ptrdiff_t stride = d.width * d.page + LANES, most_runs = d.width * ((d.page - 1) / RUN_TOKENS + 1) + 1;
     float *scores = malloc(threads * QUERIES * stride * sizeof(float));
-    if (!scores) return 0;
+    Run *runs = malloc(threads * most_runs * sizeof(Run));
+    const int has_memory = scores && runs;
+    if (has_memory) {
 #pragma omp parallel for collapse(2) schedule(guided) num_threads(threads)
-    for (ptrdiff_t head = 0; head < d.key_heads; head++)
-        for (ptrdiff_t i = 0; i < d.rows; i++)
-            attend_head(&d, d.places + 4 * i, head, scores + omp_get_thread_num() * QUERIES * stride, stride);
+        for (ptrdiff_t head = 0; head < d.key_heads; head++)
+            for (ptrdiff_t row = 0; row < d.rows; row++) {
+                const int thread = omp_get_thread_num();
+                attend_head(&d, row, head, runs + thread * most_runs, scores + thread * QUERIES * stride, stride);
+            }
+    }
     free(scores);
-    return 1;
+    free(runs);
+    return has_memory;
 }

@@ -130,9 +130,9 @@ BINDING(scale_softmax) {
 
 BINDING(attend_decoding) {
     Decoding d;
-    READ("nnnnnnnfO&O&O&O&O&O&O&O&O&", &d.rows, &d.key_heads, &d.repeats, &d.size, &d.prompts.length, &d.own.length,
-         &d.window, &d.scale, AT(d.query), AT(d.key), AT(d.value), AT(d.prompts.keys), AT(d.prompts.values),
-         AT(d.own.keys), AT(d.own.values), AT(d.places), AT(d.out));
+    READ("nnnnnnnnnfO&O&O&O&O&O&O&O&", &d.rows, &d.key_heads, &d.repeats, &d.size, &d.page, &d.width,
+         &d.lengths_stride, &d.table_stride, &d.window, &d.scale, AT(d.query), AT(d.key), AT(d.value), AT(d.keys),
+         AT(d.values), AT(d.lengths), AT(d.table), AT(d.out));
     if (!attend_decoding(d, threads)) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }

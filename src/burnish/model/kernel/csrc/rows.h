@@ -3,21 +3,17 @@
 
 #include <stddef.h>
 
-/* Keys or values of shape [slots, heads, length, size], contiguous. */
-typedef struct {
-    float *keys, *values;
-    ptrdiff_t length;
-} Store;
-
-/* One new token a row. It attends to its prompt's slot and to its own, where its key and value are put. */
+/* One new token a row. It attends to its prompt's pages and to its own, where its key and value are put. */
 typedef struct {
     ptrdiff_t rows, key_heads, repeats, size; /* size is a multiple of 8 */
     const float *query;                       /* [rows, key_heads, repeats, size] */
     const float *key, *value;                 /* [rows, key_heads, size] */
     float *out;                               /* as query */
-    Store prompts, own;
-    const long long *places; /* [rows, 4]: row, prompt slot, prompt length, own length; sorted by slot */
-    ptrdiff_t window;        /* 0 for none */
+    float *keys, *values;                     /* [pages, key_heads, page, size] */
+    const int *lengths; /* [rows, 2]: of the prompt, and of the row with its new token, or 0 if it is idle */
+    const int *table;   /* [rows, width]: the prompt's pages, of which the last may end in a hole, then the row's */
+    ptrdiff_t page, width, lengths_stride, table_stride;
+    ptrdiff_t window; /* 0 for none */
     float scale;
 } Decoding;
 

@@ -1,0 +1,89 @@
+"""The completions of one call while they are being written, a step at a time."""
+
+from collections.abc import Sequence
+
+from burnish.groups import Completion
+from burnish.model.language_model import LanguageModel
+from burnish.rollout.draft import Draft, Sampling
+from burnish.rollout.prefill import prefill
+from burnish.rollout.sampler import extend_drafts
+from burnish.rollout.scheduler import Row, Scheduler
+from burnish.rollout.seating import Seating
+from burnish.rollout.stepper import Stepper
+from burnish.rollout.store import Store
+
+
+class Rollout:
+    """Call `step` until it is `finished`, and give each draft that pauses to `resume` or to `finish`."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        drafts: list[list[Draft]],
+        sampling: Sampling,
+        *,
+        cache_tokens: int,
+        token_budget: int,
+        pausing: bool,
+    ) -> None:
+        self.drafts = drafts
+        """Those of each request."""
+        self._model, self._sampling, self._token_budget, self._pausing = (
+            model,
+            sampling,
+            token_budget,
+            pausing,
+        )
+        self._scheduler = Scheduler(drafts, cache_tokens, pausing)
+        self.usage = self._scheduler.usage
+        self._store = Store(self.usage.pages, self.usage.page_tokens)
+        self._seating = Seating(self._scheduler.widest_table)
+        self._stepper = Stepper(model.backbone, self._store, self._seating)
+        self._paused: dict[Draft, Row[Draft]] = {}
+        prefill(model.backbone, self._store, [self._scheduler.trunk()], token_budget)
+
+    @property
+    def finished(self) -> bool:
+        return self._scheduler.finished
+
+    @property
+    def can_step(self) -> bool:
+        """False when every draft is finished or paused."""
+        return self._scheduler.can_run
+
+    def step(self) -> list[Draft]:
+        """Give each running draft one more token. Returns those that have ended a turn with it, and pause."""
+        if not self.can_step:
+            return []
+        for fills in self._scheduler.schedule():
+            if fills:
+                prefill(self._model.backbone, self._store, fills, self._token_budget)
+        rows = self._scheduler.running
+        self._seating.seat(rows)
+        logits = self._model.head.logits(self._stepper.states())
+        extend_drafts([row.draft for row in rows], logits, self._sampling)
+        paused = []
+        for row in [row for row in rows if row.draft.done]:
+            if self._pausing and row.draft.ended:
+                self._scheduler.pause(row)
+                self._paused[row.draft] = row
+                paused.append(row.draft)
+            else:
+                self._scheduler.finish(row)
+        return paused
+
+    def resume(self, draft: Draft, ids: Sequence[int]) -> None:
+        """Have a paused draft go on after `ids`, which count towards its cap and are not trained.
+
+        If they would leave no room for a token, it finishes without them, as truncated.
+        """
+        row = self._paused.pop(draft)
+        draft.take(ids)
+        (self._scheduler.finish if draft.done else self._scheduler.resume)(row)
+
+    def finish(self, draft: Draft) -> None:
+        """Leave a paused draft as it is."""
+        self._scheduler.finish(self._paused.pop(draft))
+
+    def completions(self) -> list[list[Completion]]:
+        return [[draft.completion(self._sampling.temperature) for draft in group] for group in self.drafts]
