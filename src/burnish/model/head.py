@@ -1,10 +1,11 @@
 """The language-model head, run a few tokens at a time so that tokens x vocabulary is never held."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from burnish.model.family import logit_scale_and_cap
@@ -48,6 +49,25 @@ class Head:
             states = linear(states, self.projection.weight, self.projection.bias)
         return self._finish(states)
 
+    @contextlib.contextmanager
+    def cast_once(self) -> Iterator[None]:
+        """For many calls of `logits` under one autocast, without gradients.
+
+        Autocast keeps the cast of a weight that trains, and casts a frozen one in every call. A head that is
+        tied to the embeddings cannot be stored narrow, so meanwhile it has an alias that passes for trained.
+        """
+        layers = [] if self.projection is None else self.projection.modules()
+        frozen = {
+            each: each.weight for each in layers if isinstance(each, nn.Linear) and _is_recast(each.weight)
+        }
+        try:
+            for layer, weight in frozen.items():
+                layer.weight = nn.Parameter(weight.detach())
+            yield
+        finally:
+            for layer, weight in frozen.items():
+                layer.weight = weight
+
     def reduce(self, states: Tensor, reduction: Reduction) -> Tensor:
         """`reduction` of every token's logits, differentiable."""
         if self.projection is None:
@@ -88,7 +108,7 @@ class _Chunked(torch.autograd.Function):
         ctx.save_for_backward(states, weight, bias)
         ctx.reduction = reduction
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        ctx.slopes, results = {}, []
+        ctx.slopes, results, weight = {}, [], _narrowed(weight)
         for part in _chunks(states, len(weight)):
             products = linear(states[part], weight, bias)
             # One pass gives the first value and its slope, which the backward pass need only scale.
@@ -109,6 +129,7 @@ class _Chunked(torch.autograd.Function):
         if columns[:, 1:].any():
             ctx.slopes.clear()
         with torch.autocast(*ctx.autocast):
+            weight = _narrowed(weight)
             for part in _chunks(states, len(weight)):
                 if part.start in ctx.slopes:
                     products_grad = ctx.slopes.pop(part.start).mul_(columns[part, :1])
@@ -121,6 +142,16 @@ class _Chunked(torch.autograd.Function):
                 if bias_grad is not None:
                     bias_grad += products_grad.sum(0)
         return states_grad, weight_grad if so_far is None else None, bias_grad, None, None
+
+
+def _is_recast(weight: Tensor) -> bool:
+    """Whether autocast would cast it again for each product."""
+    is_wide = weight.dtype == torch.float32 and torch.is_autocast_enabled(weight.device.type)
+    return is_wide and not weight.requires_grad
+
+
+def _narrowed(weight: Tensor) -> Tensor:
+    return weight.to(torch.get_autocast_dtype(weight.device.type)) if _is_recast(weight) else weight
 
 
 def _reduce(reduction: Reduction, products: Tensor, start: int, grad_of: Reduction | None) -> list[Tensor]:

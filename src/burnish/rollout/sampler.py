@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -16,7 +17,9 @@ FIRST_CANDIDATES = 256
 def extend_drafts(drafts: list[Draft], logits: Tensor, sampling: Sampling) -> None:
     """Give each draft one more token, with its log-probability and the full vocabulary's entropy."""
     softmax = Softmax(logits, sampling.temperature or 1.0)
-    supports: list[Tensor] | list[None] = [None] * len(drafts)
+    # Asked for first, so that a device has work while the host draws the noise.
+    entropies = softmax.entropies()[:, None]
+    support: list[Tensor] = []
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
         chosen = softmax.logps(tokens)
@@ -29,15 +32,22 @@ def extend_drafts(drafts: list[Draft], logits: Tensor, sampling: Sampling) -> No
         kept_probs = probs.gather(1, candidates) * kept
         tokens = _draw(torch.zeros_like(probs).scatter_(1, candidates, kept_probs), drafts)
         chosen = softmax.logps(tokens) - kept_probs.sum(-1, keepdim=True).log()
-        supports = list(candidates[kept].int().cpu().split(kept.sum(-1).tolist()))
-    if chosen.isnan().any():
+        support = [candidates.where(kept, -1).float()]
+    # Each read waits for the device, so all goes in one. float32 holds any id below 2**24 exactly.
+    read = torch.cat([tokens.float(), chosen, entropies, *support], 1).cpu().numpy()
+    if np.isnan(read[:, 1]).any():
         raise Diverged(
             "The model's logits are not finite, so nothing can be sampled. Lower lr in config.toml."
         )
-    entropies = softmax.entropies()
-    drawn = zip(tokens[:, 0].tolist(), chosen[:, 0].tolist(), entropies.tolist(), supports, strict=True)
-    for draft, token in zip(drafts, drawn, strict=True):
-        draft.extend(*token)
+    supports = _supports(read[:, 3:]) if support else [None] * len(drafts)
+    for draft, (token, logp, entropy), ids in zip(drafts, read[:, :3].tolist(), supports, strict=True):
+        draft.extend(int(token), logp, entropy, ids)
+
+
+def _supports(candidates: NDArray[np.float32]) -> list[Tensor]:
+    """Each row's ids that are not negative."""
+    kept = candidates >= 0
+    return list(torch.from_numpy(candidates[kept].astype(np.int32)).split(kept.sum(1).tolist()))
 
 
 def _draw(weights: Tensor, drafts: list[Draft]) -> Tensor:
@@ -60,12 +70,19 @@ def _likeliest(probs: Tensor, top_k: int | None, top_p: float) -> tuple[Tensor, 
     """Candidate ids in order of probability, and which of them top-k and then top-p keep."""
     vocabulary = probs.shape[1]
     top, ids = probs.topk(min(top_k or FIRST_CANDIDATES, vocabulary))
-    if top_k is not None:
-        top = top / top.sum(-1, keepdim=True)
-    else:
-        # Most rows are peaked: widen the search only as far as the flattest needs, and never sort it all.
-        while top.shape[1] < vocabulary and top.sum(-1).min() < top_p:
-            top, ids = probs.topk(min(8 * top.shape[1], vocabulary))
     if top_p == 1:
         return ids, torch.ones_like(ids, dtype=torch.bool)
-    return ids, top.cumsum(-1) - top < top_p
+    if top_k is not None:
+        return ids, _nucleus(top / top.sum(-1, keepdim=True), top_p)
+    # Most rows are peaked: widen the search only as far as the flattest needs, and never sort it all.
+    while True:
+        kept = _nucleus(top, top_p)
+        # A row that is not finite keeps none.
+        needed = max(int(kept.sum(-1).max()), 1)
+        if needed < top.shape[1] or needed == vocabulary:
+            return ids[:, :needed], kept[:, :needed]
+        top, ids = probs.topk(min(8 * needed, vocabulary))
+
+
+def _nucleus(ranked: Tensor, top_p: float) -> Tensor:
+    return ranked.cumsum(-1) - ranked < top_p

@@ -19,7 +19,7 @@ class Softmax:
             self._summary = logits.new_empty(len(logits), 3)
             cpu.call(cpu.native.summarise_softmax, (*logits.shape, temperature), self._logits, self._summary)
         else:
-            self._logps = (self._logits / temperature).log_softmax(-1)
+            self._logps = (self._logits if temperature == 1 else self._logits / temperature).log_softmax(-1)
 
     def logps(self, tokens: Tensor) -> Tensor:
         """Of `tokens` [rows, n]."""
@@ -30,9 +30,9 @@ class Softmax:
 
     def probabilities(self, factors: Tensor | None = None) -> Tensor:
         """[rows, vocabulary], with each row multiplied by its factor."""
-        factors = self._logits.new_ones(len(self._logits)) if factors is None else factors.contiguous()
         if not self._native:
-            return self._logps.exp().mul_(factors[:, None])
+            return self._logps.exp() if factors is None else self._logps.exp().mul_(factors[:, None])
+        factors = self._logits.new_ones(len(self._logits)) if factors is None else factors.contiguous()
         out = torch.empty_like(self._logits)
         tensors = (self._logits, self._summary, factors, out)
         cpu.call(cpu.native.scale_softmax, (*out.shape, self._temperature), *tensors)
