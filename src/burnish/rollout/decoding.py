@@ -9,6 +9,7 @@ from torch import Tensor
 from burnish.model.attention import Scoring
 from burnish.model.backbone import Backbone
 from burnish.model.kernel import attend_decoding, takes_decoding
+from burnish.model.kernel.cuda.attention import attend_paged, takes_paged
 from burnish.rollout.gathering import Gathering
 from burnish.rollout.seating import ID, OWN_LENGTH, POSITION, PROMPT_LENGTH, TABLE, Seats
 from burnish.rollout.store import Store
@@ -18,6 +19,7 @@ class Way(Enum):
     """How a layer attended. The kernels read nothing of a step but what was uploaded."""
 
     C = auto()
+    TRITON = auto()
     TORCH = auto()
 
 
@@ -30,15 +32,18 @@ class Step:
         self.ways: set[Way] = set()
 
     def run(self, backbone: Backbone) -> Tensor:
-        """Each seat's new state. Running a step again changes nothing."""
-        self._layer = count()
+        """Each seat's new state. Another step on the same seats would write the same keys again."""
         return backbone.run(self._uploaded[:, ID : POSITION + 1].T.long(), self)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         tensors = (query, key, value, *self._store.layer(next(self._layer), key, value))
+        layout = (self._lengths, self._table, scoring.scale, scoring.window or 0)
         if scoring.is_plain and takes_decoding(query, key, value):
             self.ways.add(Way.C)
-            return attend_decoding(*tensors, self._lengths, self._table, scoring.scale, scoring.window or 0)
+            return attend_decoding(*tensors, *layout)
+        if scoring.is_plain and takes_paged(query, key, value, self._store.page_tokens, scoring.window or 0):
+            self.ways.add(Way.TRITON)
+            return attend_paged(*tensors, *layout)
         self.ways.add(Way.TORCH)
         return self._gathering.attend(*tensors, scoring)
 

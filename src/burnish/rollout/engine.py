@@ -12,6 +12,7 @@ from burnish.model.family import declared_end_ids
 from burnish.model.language_model import LanguageModel
 from burnish.rollout.draft import Draft, Ending, Request, Sampling
 from burnish.rollout.padded import generate_padded
+from burnish.rollout.replaying import Trust
 from burnish.rollout.rollout import Rollout
 from burnish.rollout.scheduler import Usage
 from burnish.rollout.store import SizePlan
@@ -35,6 +36,7 @@ class Engine:
         self._context = context
         self._cache_bytes = cache_bytes
         self._token_budget = token_budget
+        self._trust = Trust()
         self.usage: Usage | None = None
         """Of the latest rollout. The padded path has none."""
 
@@ -67,16 +69,18 @@ class Engine:
                 self.model,
                 self._drafts(requests, sampling),
                 sampling,
+                self._trust,
                 cache_tokens=self._cache_bytes // self._token_bytes,
                 token_budget=self._token_budget,
                 pausing=pausing,
             )
             self.usage = rollout.usage
-            yield rollout
+            with contextlib.closing(rollout):
+                yield rollout
 
     @contextlib.contextmanager
     def _sampling(self) -> Iterator[None]:
-        with torch.no_grad(), self._backbone.autocast():
+        with torch.no_grad(), self._backbone.autocast(), self.model.head.cast_once():
             yield
 
     def _packs(self, requests: list[Request], sampling: Sampling) -> bool:

@@ -6,6 +6,7 @@ from burnish.groups import Completion
 from burnish.model.language_model import LanguageModel
 from burnish.rollout.draft import Draft, Sampling
 from burnish.rollout.prefill import prefill
+from burnish.rollout.replaying import Trust
 from burnish.rollout.sampler import extend_drafts
 from burnish.rollout.scheduler import Row, Scheduler
 from burnish.rollout.seating import Seating
@@ -21,6 +22,7 @@ class Rollout:
         model: LanguageModel,
         drafts: list[list[Draft]],
         sampling: Sampling,
+        trust: Trust,
         *,
         cache_tokens: int,
         token_budget: int,
@@ -38,7 +40,7 @@ class Rollout:
         self.usage = self._scheduler.usage
         self._store = Store(self.usage.pages, self.usage.page_tokens)
         self._seating = Seating(self._scheduler.widest_table)
-        self._stepper = Stepper(model.backbone, self._store, self._seating)
+        self._stepper = Stepper(model.backbone, self._store, self._seating, trust)
         self._paused: dict[Draft, Row[Draft]] = {}
         prefill(model.backbone, self._store, [self._scheduler.trunk()], token_budget)
 
@@ -84,6 +86,10 @@ class Rollout:
     def finish(self, draft: Draft) -> None:
         """Leave a paused draft as it is."""
         self._scheduler.finish(self._paused.pop(draft))
+
+    def close(self) -> None:
+        """Free the pages and the graphs. The drafts stay."""
+        del self._stepper, self._store
 
     def completions(self) -> list[list[Completion]]:
         return [[draft.completion(self._sampling.temperature) for draft in group] for group in self.drafts]

@@ -1,4 +1,4 @@
-"""Runs the decoding steps of one store, from a tape for as long as the number of rows stays near."""
+"""Runs the decoding steps of one store, from a tape on a CPU and from graphs on a GPU where they can be."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from burnish.model.backbone import Backbone
 from burnish.model.kernel import Tape
 from burnish.rollout.decoding import Step, Way
+from burnish.rollout.replaying import Replayer, Trust
 from burnish.rollout.seating import Seating
 from burnish.rollout.store import Store
 
@@ -30,15 +31,18 @@ class Recording:
 
 
 class Stepper:
-    def __init__(self, backbone: Backbone, store: Store, seating: Seating) -> None:
-        self._backbone, self._store, self._seating = backbone, store, seating
+    def __init__(self, backbone: Backbone, store: Store, seating: Seating, trust: Trust) -> None:
+        self._backbone, self._store, self._seating, self._trust = backbone, store, seating, trust
+        self._replayer: Replayer | None = None
         self._rows = 0
         self._recording: Recording | None = None
         self._can_record = True
 
     def states(self) -> Tensor:
         """The new state of each seated row. The next call may overwrite it."""
-        rows = self._seating.taken
+        if self._replayer and (states := self._replayer.states()) is not None:
+            return states
+        rows, self._replayer = self._seating.taken, None
         if self._recording and self._recording.serves(rows):
             self._recording.tape.play()
             return self._recording.states[:rows]
@@ -49,6 +53,9 @@ class Stepper:
             self._rows, self._recording = rows, None
             states = step.run(self._backbone)
             self._can_record &= step.ways == {Way.C}
+            # Only now, since the kernels' own checks read from the device in the first step that meets them.
+            if step.ways == {Way.TRITON} and self._trust.holds():
+                self._replayer = Replayer(self._backbone, self._store, self._seating, self._trust)
             return states
         with Tape() as tape:
             states = step.run(self._backbone)
