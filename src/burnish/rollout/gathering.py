@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from burnish.model.attention import Scoring, additive_mask
 from burnish.rollout.seating import GROUP, OWN_LENGTH, PROMPT_LENGTH, TABLE, Seats
@@ -54,16 +55,33 @@ class _Span:
         # A masked token is still multiplied by its zero weight, so the padding repeats one that was written.
         at = start + torch.arange(span, device=tables.device).minimum((length - 1).clamp(min=0))
         self._pages, self._places = tables.gather(1, at // page)[:, None], at[:, None] % page
-        self._indices: dict[int, Tensor] = {}
+        self._page = page
+        self._indices: dict[tuple[int, int], Tensor] = {}
 
     def of(self, stored: Tensor) -> Tensor:
         """[tables, key heads, span, head size]."""
-        _, heads, page, size = stored.shape
-        if heads not in self._indices:
-            head = torch.arange(heads, device=stored.device)[:, None]
-            self._indices[heads] = ((self._pages * heads + head) * page + self._places).flatten()
-        tokens = stored.view(-1, size).index_select(0, self._indices[heads])
+        _, heads, _, size = stored.shape
+        tokens = stored.view(-1, size).index_select(0, self._index(heads, 1))
         return tokens.view(len(self._pages), heads, -1, size)
+
+    def mix(self, weights: Tensor, stored: Tensor) -> Tensor:
+        """`weights` [tables, key heads, repeats, span] times the tokens."""
+        if not stored.is_cpu:
+            return weights @ self.of(stored)
+        # A CPU sums the tokens where they lie in less time than it takes to multiply a copy.
+        _, heads, repeats, span = weights.shape
+        bags, tokens = self._index(heads, repeats).view(-1, span), stored.view(-1, stored.shape[-1])
+        mixed = embedding_bag(bags, tokens, mode="sum", per_sample_weights=weights.reshape(-1, span))
+        return mixed.view(*weights.shape[:3], -1)
+
+    def _index(self, heads: int, repeats: int) -> Tensor:
+        """Into a store's tokens of every head: [tables, heads, repeats, span], flattened."""
+        if (heads, repeats) not in self._indices:
+            head = torch.arange(heads * repeats, device=self._pages.device)[:, None] // repeats
+            self._indices[heads, repeats] = (
+                (self._pages * heads + head) * self._page + self._places
+            ).flatten()
+        return self._indices[heads, repeats]
 
 
 class _Part:
@@ -94,14 +112,12 @@ class _Part:
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         rows, heads, _ = query.shape
         query = query.unflatten(1, (keys.shape[1], -1))  # [rows, key heads, repeats, head size]
-        products = torch.cat(
-            [self._by_group(query, self._prompts.of(keys).mT), query @ self._own.of(keys).mT], -1
-        )
+        with_prompt = self._by_group(query, self._prompts.of(keys).mT)
+        products = torch.cat([with_prompt, query @ self._own.of(keys).mT], -1)
         weights = scoring.weights(products.view(rows, heads, 1, -1), self._mask(scoring.window))
         on_prompt, on_own = weights.view_as(products).split([self._prompt_span, self._own_span], -1)
-        return (self._by_group(on_prompt, self._prompts.of(values)) + on_own @ self._own.of(values)).flatten(
-            1, 2
-        )
+        mixed = self._by_group(on_prompt, self._prompts.of(values)) + self._own.mix(on_own, values)
+        return mixed.flatten(1, 2)
 
     def _by_group(self, per_row: Tensor, per_group: Tensor) -> Tensor:
         """Multiply each row's [key heads, repeats, n] by its group's [key heads, n, m]."""
