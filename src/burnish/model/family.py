@@ -37,12 +37,21 @@ def declared_end_ids(module: Any) -> list[int]:
     return [token for ids in lists for token in ids]
 
 
-def cached_numbers(config: Any, width: int) -> int:
-    """A token's keys and values, over all layers. `width` is that of the embeddings."""
+def attention_widths(config: Any, width: int) -> tuple[int, int]:
+    """A token's queries, and its keys, in one layer. `width` is that of the embeddings."""
     heads = getattr(config, "num_attention_heads", None) or 1
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = getattr(config, "head_dim", None) or width // heads
-    return 2 * getattr(config, "num_hidden_layers", 1) * key_heads * head_size
+    return heads * head_size, (getattr(config, "num_key_value_heads", None) or heads) * head_size
+
+
+def inner_width(config: Any, width: int) -> int:
+    """That of the feed-forward layers which one token passes in a block, its experts together."""
+    dense = getattr(config, "intermediate_size", None)
+    dense = max(dense) if isinstance(dense, list) else dense or 4 * width
+    if not (experts := getattr(config, "num_experts_per_tok", None)):
+        return dense
+    shared = getattr(config, "shared_expert_intermediate_size", None) or 0
+    return experts * (getattr(config, "moe_intermediate_size", None) or dense) + shared
 
 
 def logit_scale_and_cap(config: Any) -> tuple[float, float | None]:

@@ -20,12 +20,13 @@ class Size:
     in_layers: int
     """The weights of the linear layers below the head."""
     layer_edges: int
-    """The inputs and outputs of those layers. An adapter has its rank times as many weights, and the
-    backward pass keeps about as many numbers of each token."""
+    """The inputs and outputs of those layers. An adapter has its rank times as many weights."""
     expert_edges: int
     """The same of each of a mixture's fused experts, which an adapter has weights for too."""
     cached: int
     """A token's keys and values."""
+    kept: int
+    """What the fused layers keep of a token for the backward pass, apart from the residual stream."""
     vocabulary: int
     width: int
     layers: int
@@ -43,9 +44,11 @@ class Size:
         with hub.reading(name, "config"), torch.device("meta"):
             model = auto_class.from_config(whole, trust_remote_code=trust_remote_code)
         linear = [each.weight for each in model.base_model.modules() if isinstance(each, nn.Linear | Conv1D)]
-        blocks = [_count(each) for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+        blocks = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
         parameters = _count(model)
         vocabulary, width = model.get_input_embeddings().weight.shape
+        layers = getattr(config, "num_hidden_layers", 1)
+        (queries, keys), inner = family.attention_widths(config, width), family.inner_width(config, width)
         return cls(
             parameters=parameters,
             in_layers=sum(each.numel() for each in linear),
@@ -53,14 +56,31 @@ class Size:
             expert_edges=sum(
                 len(each) * sum(each.shape[1:]) for each in adapters.fused_experts(model).values()
             ),
-            cached=family.cached_numbers(config, width),
+            cached=2 * layers * keys,
+            kept=layers * _kept_by(blocks[-1] if blocks else model, width, queries, keys, inner),
             vocabulary=vocabulary,
             width=width,
-            layers=max(len(blocks), 1),
-            outside_layers=parameters - sum(blocks),
-            largest_layer=max(blocks, default=0),
+            layers=layers,
+            outside_layers=parameters - sum(map(_count, blocks)),
+            largest_layer=max(map(_count, blocks), default=0),
             is_published_narrow=is_narrow,
         )
+
+
+def _kept_by(block: nn.Module, width: int, queries: int, keys: int, inner: int) -> int:
+    parts = dict(block.named_modules())
+    norms = [len(each.weight) for name, each in parts.items() if "norm" in name and _is_scale(each)]
+    # Two norms read the residual stream. Any others read the heads, or what a layer has put out.
+    others = sum(width if size == width else (queries + keys) // 2 for size in norms) - 2 * width
+    is_swiglu = any(name.endswith("gate_proj") for name in parts) and any(
+        "SiLU" in type(each).__name__ for each in parts.values()
+    )
+    # Unless it is fused, the activation keeps its result too.
+    return 2 * width + max(others, 0) + 2 * (queries + keys) + (3 if is_swiglu else 4) * inner
+
+
+def _is_scale(layer: nn.Module) -> bool:
+    return getattr(getattr(layer, "weight", None), "ndim", 0) == 1
 
 
 def _count(module: nn.Module) -> int:

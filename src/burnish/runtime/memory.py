@@ -11,7 +11,7 @@ from burnish import launcher
 from burnish.config.settings import Settings
 from burnish.model import head
 from burnish.model.device import total_memory
-from burnish.model.kernel import kernel_name
+from burnish.model.kernel import kernel_name, pieces
 from burnish.model.size import Size
 from burnish.rewards import Rewards
 
@@ -22,6 +22,8 @@ USABLE_SHARE = 0.85
 # Larger micro-batches are no faster a token.
 CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
+# How much more transformers' own norms and activations keep, by the bytes of a number, as counted on Qwen3.
+UNFUSED_FACTORS = {2: 1.6, 4: 1.25}
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Footprint:
     """Of the arithmetic."""
     total: float
     """The bytes that the device has."""
+    is_fused: bool = True
     has_reference: bool = False
     is_trained: bool = True
     token_budget: int = 0
@@ -65,6 +68,7 @@ class Footprint:
             return [Size.of(name, settings.trust_remote_code) for name in names]
 
         device = torch.device(settings.device)
+        has_c_kernel = device.type == "cpu" and settings.dtype == "float32" and kernel_name() != "torch"
         footprint = cls(
             trained=sizes(settings.model, *scorers),
             frozen=sizes(*frozen),
@@ -74,6 +78,7 @@ class Footprint:
             on_cpu=device.type == "cpu",
             total=settings.device_gb * GB if settings.device_gb else total_memory(device),
             number_bytes=getattr(torch, settings.dtype).itemsize,
+            is_fused=has_c_kernel or pieces.is_offered(device),
             **use,
         ).with_budgets()
         return replace(
@@ -152,12 +157,17 @@ class Footprint:
 
     @property
     def _narrow_copy(self) -> int:
-        """Autocast's, of the weights that train."""
-        return self.number_bytes * self._trainable if self.number_bytes < 4 and self.shards == 1 else 0
+        """Autocast's, of the weights that train and of a frozen head."""
+        if self.number_bytes == 4 or self.shards > 1:
+            return 0
+        policy, is_frozen = self.trained[0], self.lora_rank or not self.is_trained
+        return self.number_bytes * (self._trainable + (policy.vocabulary * policy.width if is_frozen else 0))
 
     @property
-    def token_bytes(self) -> int:
-        return self.number_bytes * sum(each.layer_edges for each in self.trained)
+    def token_bytes(self) -> float:
+        """What the backward pass keeps of a token. Each block keeps the residual stream twice, in float32."""
+        fused = sum(self.number_bytes * each.kept + 8 * each.width * each.layers for each in self.trained)
+        return fused if self.is_fused else fused * UNFUSED_FACTORS[self.number_bytes]
 
     @property
     def _recomputing(self) -> float:
