@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard src/burnish/model/kernel/csrc/*)
 
-.PHONY: demo test lint benchmark gpu test-oldest
+.PHONY: demo test lint benchmark gpu rehearse test-oldest
 
 # Every demo gets a folder of its own: runs/demo, then runs/demo-2, and so on.
 demo: $(VENV)/.core
@@ -12,7 +12,7 @@ demo: $(VENV)/.core
 	$(BIN)/burnish run recipes/demo.toml --out $$out $(FLAGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal $(FLAGS)
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not rehearsal' $(FLAGS)
 
 # The oldest transformers that pyproject.toml allows, in front of the pinned one.
 # The pinned hub client registers a pytest plugin that the older one lacks.
@@ -29,12 +29,13 @@ lint: $(VENV)/.dev
 benchmark: $(VENV)/.dev
 	$(BIN)/python benchmarks/compare.py $(FLAGS)
 
-# The tests that need an accelerator, then the benchmark on it.
+# Checks and times the GPU path on this machine's GPU, and writes gpu-report.json.
 gpu: $(VENV)/.dev
-	$(BIN)/pytest --quiet -m gpu -rs
-	@device=$$($(BIN)/python -c "import torch; print(torch.accelerator.current_accelerator(True) or '')"); \
-	if [ -z "$$device" ]; then echo "There is no accelerator, so the benchmark is skipped."; \
-	else $(BIN)/python benchmarks/compare.py --device $$device --dtype bfloat16 $(FLAGS); fi
+	$(BIN)/python benchmarks/gpu.py $(FLAGS)
+
+# Every stage of that which a CPU can stand in for, and the checks that need no GPU.
+rehearse: $(VENV)/.dev
+	$(BIN)/python benchmarks/gpu.py --rehearse $(FLAGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

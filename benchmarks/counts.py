@@ -1,16 +1,16 @@
 """Counts what the target job would ask of a GPU, and holds each count against its budget. Nothing is timed.
 
 Launches and memory are counted at the true size, on fake tensors. Crossings, captures and pages are counted
-in a whole rollout of a thin model, on a pretend device.
+in rollouts of a thin model, on a pretend device.
 """
 
 import argparse
+import contextlib
 import gc
+import itertools
 import json
-import math
 import random
 import sys
-import tempfile
 from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
@@ -24,11 +24,10 @@ from torch._subclasses import FakeTensor
 from transformers import AutoModelForCausalLM
 
 from burnish.groups import Batch, Completion, Group
-from burnish.model.kernel import backward, pieces
+from burnish.model.kernel import backward, cpu, pieces
 from burnish.model.language_model import LanguageModel
-from burnish.model.size import Size
-from burnish.rollout import Engine, Request, Sampling, decoding
-from burnish.runtime.memory import GB, Footprint
+from burnish.rollout import Request, Sampling, decoding
+from burnish.runtime.memory import GB
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from device.capture import captured
@@ -47,25 +46,13 @@ def requests():
     ]
 
 
-def engine_for(model, cache_bytes):
-    limits = {"context": 40960, "cache_bytes": int(cache_bytes), "token_budget": job.MICRO_BATCH}
-    return Engine(model, end_ids=frozenset(), decode=str, **limits)
-
-
-def plan(config, rank, **more):
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        size = Size.of(folder, trust_remote_code=False)
-    return Footprint([size], [], [], rank, 1, on_cpu=False, number_bytes=2, total=job.DEVICE_GB * GB, **more)
-
-
 def decoding_launches(model, mode):
     """Of one step of 256 rows, with the head and the draw. A graph replays the same launches."""
     with (
         mode,
         patch.object(FakeTensor, "numpy", lambda tensor: np.zeros(tensor.shape, np.float32)),
         pieces_but_graphs(),
-        engine_for(model, 10**12).rollout(requests(), Sampling(job.CAP)) as rollout,
+        job.engine_for(model, 10**12).rollout(requests(), Sampling(job.CAP)) as rollout,
     ):
         rollout.step()
         with Ledger(KERNELS_OF) as ledger:
@@ -97,7 +84,7 @@ def at_true_size(rank, config):
         model, mode = fake_model(config, rank)
         yield f"Launches a decoding step, {kind}", decoding_launches(model, mode), 1260 if rank else 760
         ledger, kept, masked = training_counts(model, mode, tokens)
-    footprint = plan(config, rank, token_budget=tokens)
+    footprint = job.plan(config, rank, token_budget=tokens)
     parts = footprint.training()
     copies = 0 if rank else parts["narrow copy"]
     yield f"Launches a micro-batch of {tokens:,} tokens, {kind}", ledger.launches, 7000
@@ -110,42 +97,65 @@ def at_true_size(rank, config):
     yield f"The estimate of the pass's peak is off by %, {kind}", 100 * off, 10
 
 
-def in_a_rollout(rank, median):
-    """The thin model has as many tokens of cache as the true one would."""
+@contextlib.contextmanager
+def thin_engine(room):
+    """On one thin layer, with `room` tokens of cache. Its graphs are pretended, and it attends to nothing."""
     thin = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     thin |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 8}
-    footprint = plan(job.config(), rank).with_budgets()
-    room = footprint.cache_gb * GB // footprint.cached_token_bytes
     model = LanguageModel(AutoModelForCausalLM.from_config(job.config(**thin)))
-    most, spare = Counter(), -math.inf
     with (
-        Placement(),
         captured() as cuda,
-        job.forced_lengths(median),
+        patch.object(cpu, "lanes", 0),
         patch.multiple(pieces, DEVICE_TYPES={"cpu"}, passes=lambda piece, *_: piece == "graphs"),
         patch.multiple(decoding, takes_paged=lambda *_: True, attend_paged=lambda query, *_: query.clone()),
     ):
-        model.module.to(DEVICE)
-        model.backbone.device = DEVICE
-        engine = engine_for(model, room * 2 * thin["head_dim"] * 4)
+        yield job.engine_for(model, room * 2 * thin["head_dim"] * 4), cuda
+
+
+def crossings():
+    """The most in any step that neither starts a row nor captures, as the rows dwindle from 256."""
+    most = Counter()
+    with thin_engine(room=10**6) as (engine, cuda), Placement(), job.forced_lengths(20):
+        engine.model.module.to(DEVICE)
+        engine.model.backbone.device = DEVICE
         with engine.rollout(requests(), Sampling(job.CAP)) as rollout:
-            scheduler, usage = rollout._scheduler, rollout.usage
+            rollout.step()
             while not rollout.finished:
-                before, rows = (cuda.captures, usage.recomputed_tokens), set(scheduler.running)
-                with Crossings() as crossings:
+                captures = cuda.captures
+                with Crossings() as step:
                     rollout.step()
-                if before == (cuda.captures, usage.recomputed_tokens) and rows >= set(scheduler.running):
-                    most |= crossings.counts
-                spare = max(spare, spare_pages(scheduler))
-    kind = KINDS[rank]
-    yield f"Reads a step that starts no row, {kind}", most["reads"], 1
-    yield f"Uploads a step that starts no row, {kind}", most["uploads"], 2
-    yield f"Captures that met a crossing, {kind}", cuda.failed_captures, 0
+                if cuda.captures == captures:
+                    most |= step.counts
+    assert cuda.replays
+    yield "Reads a decoding step", most["reads"], 1
+    yield "Uploads a decoding step", most["uploads"], 2
+    yield "Captures that met a crossing", cuda.failed_captures, 0
+
+
+def in_the_whole_rollout(rank):
+    """With the true lengths and cache. Which rows run depends on no token's value, so no layer is run."""
+
+    def step_without_layers(step, _):
+        step.ways.add(decoding.Way.TRITON)
+        return torch.zeros(len(step._seats), 16)
+
+    footprint, spare = job.plan(job.config(), rank).with_budgets(), 0
+    with (
+        thin_engine(footprint.cache_gb * GB // footprint.cached_token_bytes) as (engine, cuda),
+        job.forced_lengths(job.MEDIAN),
+        patch.object(decoding.Step, "run", step_without_layers),
+        patch("burnish.rollout.rollout.prefill"),
+        engine.rollout(requests(), Sampling(job.CAP, temperature=0)) as rollout,
+    ):
+        while not rollout.finished:
+            rollout.step()
+            spare = max(spare, spare_pages(rollout._scheduler))
+    kind, usage = KINDS[rank], rollout.usage
+    again = usage.recomputed_tokens / sum(len(draft.ids) for group in rollout.drafts for draft in group)
     yield f"Captures a rollout, {kind}", cuda.captures, 12
-    yield f"Pages held beyond the live tokens, for each row and prompt, {kind}", spare, 1
-    sampled = sum(len(draft.ids) for group in rollout.drafts for draft in group)
+    yield f"Pages beyond the live tokens, for each row and prompt, {kind}", spare, 1
     yield f"Rows at once, at most, {kind}", usage.most_rows, None
-    yield f"Tokens prefilled again, as % of those sampled, {kind}", 100 * usage.recomputed_tokens / sampled, None
+    yield f"Tokens prefilled again, as % of those sampled, {kind}", 100 * again, None
 
 
 def spare_pages(scheduler):
@@ -158,12 +168,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the counts to this file")
     arguments, rows = parser.parse_args(), []
+    torch.set_num_threads(1)
     print("| count | counted | at most |\n| --- | ---: | ---: |")
-    for rank in KINDS:
-        for name, count, budget in (*at_true_size(rank, job.config()), *in_a_rollout(rank, job.MEDIAN)):
-            rows.append({"count": name, "counted": round(count, 2), "at_most": budget})
-            shown = "" if budget is None else f"{budget:,}{'' if count <= budget else ' (missed)'}"
-            print(f"| {name} | {round(count, 2):,g} | {shown} |", flush=True)
+    sizes = (at_true_size(rank, job.config()) for rank in KINDS)
+    for name, count, budget in itertools.chain(*sizes, crossings(), *map(in_the_whole_rollout, KINDS)):
+        rows.append({"count": name, "counted": round(count, 2), "at_most": budget})
+        shown = "" if budget is None else f"{budget:,}{'' if count <= budget else ' (missed)'}"
+        print(f"| {name} | {round(count, 2):,g} | {shown} |", flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps(rows))
     return any(row["at_most"] is not None and row["counted"] > row["at_most"] for row in rows)

@@ -22,7 +22,9 @@ def as_on_a_gpu(with_pieces=True):
         patch.object(cpu, "lanes", 0),
         patch.multiple(head, CPU_CHUNK_LOGITS=head.DEVICE_CHUNK_LOGITS, CPU_PIECE_TOKENS=2**30),
         patch.multiple(pieces, DEVICE_TYPES={"cpu"}, passes=lambda *_: with_pieces),
-        patch.object(tree.Block, "visible", lambda each, _: torch.empty(each.size, len(each.keys), dtype=bool)),
+        patch.object(
+            tree.Block, "visible", lambda each, _: torch.empty(each.size, len(each.keys), dtype=bool)
+        ),
     ):
         yield
 

@@ -26,7 +26,9 @@ class Ledger(TorchDispatchMode):
         self._held = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], torch._subclasses.FakeTensor):
+        if func is torch.ops.aten._local_scalar_dense.default and isinstance(
+            args[0], torch._subclasses.FakeTensor
+        ):
             return False if args[0].dtype == torch.bool else 0
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
         if func.is_view:

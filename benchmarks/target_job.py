@@ -2,12 +2,16 @@
 
 import contextlib
 import math
+import tempfile
 from unittest.mock import patch
 
 import numpy as np
 from transformers import Qwen3Config
 
+from burnish.model.size import Size
+from burnish.rollout import Engine
 from burnish.rollout.draft import Draft
+from burnish.runtime.memory import GB, Footprint
 
 SHAPE = {
     "vocab_size": 151936,
@@ -39,3 +43,16 @@ def forced_lengths(median):
 
     with patch.object(Draft, "__init__", cut):
         yield
+
+
+def engine_for(model, cache_bytes):
+    """No token ends a completion."""
+    limits = {"context": 40960, "cache_bytes": int(cache_bytes), "token_budget": MICRO_BATCH}
+    return Engine(model, end_ids=frozenset(), decode=str, **limits)
+
+
+def plan(config, rank, **more):
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        size = Size.of(folder, trust_remote_code=False)
+    return Footprint([size], [], [], rank, 1, on_cpu=False, number_bytes=2, total=DEVICE_GB * GB, **more)

@@ -1,5 +1,7 @@
 """A pretend accelerator. Its tensors lie in main memory, but mix with the CPU's no more than a GPU's do."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -58,3 +60,22 @@ class Placement(TorchFunctionMode):
                 there = torch.device(each) == DEVICE
         is_shared = result.untyped_storage() is tensor.untyped_storage()
         return put(result.clone() if is_shared and there != is_there(tensor) else result, there)
+
+
+class Crossings(TorchFunctionMode):
+    """To and from the pretend device, inside which it is entered."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result, name = func(*args, **(kwargs or {})), func.__name__
+        there = [isinstance(each, torch.Tensor) and is_there(each) for each in (*args, None, None)[:2]]
+        masked = name == "__getitem__" and there[1] and args[1].dtype == torch.bool
+        if there[0] and (masked or name in ("cpu", "item", "tolist", "__bool__", "__int__", "__float__")):
+            self.counts["reads"] += 1
+        arrives = isinstance(result, torch.Tensor) and is_there(result)
+        if arrives and not there[name == "copy_"] and name in ("to", "copy_", "tensor", "as_tensor"):
+            self.counts["uploads"] += 1
+        return result

@@ -8,6 +8,7 @@ import contextlib
 import json
 import re
 import subprocess
+import sys
 import tempfile
 import types
 from functools import partial
@@ -140,5 +141,6 @@ def excesses(figure):
 
 if __name__ == "__main__":
     found = [each for case in CASES for sm in ARCHITECTURES for each in figures(case, sm)]
-    print(json.dumps([each | {"excesses": excesses(each)} for each in found], indent=1))
+    with open(sys.argv[1], "w") if sys.argv[1:] else sys.stdout as out:  # noqa: PTH123
+        json.dump([each | {"excesses": excesses(each)} for each in found], out, indent=1)
     raise SystemExit(any(map(excesses, found)))

@@ -8,6 +8,7 @@ import itertools
 from unittest.mock import patch
 
 import torch
+from device.interpreter import fresh_verdicts
 
 from burnish.model import varlen
 from burnish.model.kernel import pieces
@@ -71,7 +72,7 @@ def flash_on_the_cpu(forward=forward, backward=backward):
         with (
             patch.object(varlen, "DTYPES", {torch.float32, torch.bfloat16}),
             patch.object(pieces, "DEVICE_TYPES", {"cpu", "cuda"}),
-            patch.multiple(pieces, _faults={}, _withdrawn={}, outcomes={}),
+            fresh_verdicts(),
         ):
             yield
     finally:

@@ -14,8 +14,7 @@ from architectures import FAST, build
 from device.capture import CaptureError, captured
 from device.interpreter import fresh_verdicts, interpreted, needs_cuda, on_each_device
 from engines import REQUESTS, engine_for, ids_of, sample, set_pages
-from placement import DEVICE, Placement, is_there
-from torch.overrides import TorchFunctionMode
+from placement import DEVICE, Crossings, Placement
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from burnish.groups import Batch, completions_of
@@ -294,25 +293,6 @@ def test_a_fault_in_one_model_leaves_another_its_graphs(cuda):
     assert cuda.captures == 0
     sample(engine_for(build("llama")), FEW)
     assert cuda.replays > 0
-
-
-class Crossings(TorchFunctionMode):
-    """To and from the pretend device, inside which it is entered."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        result, name = func(*args, **(kwargs or {})), func.__name__
-        there = [isinstance(each, torch.Tensor) and is_there(each) for each in (*args, None, None)[:2]]
-        masked = name == "__getitem__" and there[1] and args[1].dtype == torch.bool
-        if there[0] and (masked or name in ("cpu", "item", "tolist", "__bool__", "__int__", "__float__")):
-            self.counts["reads"] += 1
-        arrives = isinstance(result, torch.Tensor) and is_there(result)
-        if arrives and not there[name == "copy_"] and name in ("to", "copy_", "tensor", "as_tensor"):
-            self.counts["uploads"] += 1
-        return result
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"], ids=["graphs", "torch"])

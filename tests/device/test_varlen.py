@@ -8,6 +8,7 @@ import torch
 from architectures import assert_same_gradients, build, gradients, random_groups, stock_logps
 from device import flash
 from device.flash import flash_on_the_cpu
+from device.interpreter import on_each_device
 from hypothesis import given, settings, strategies
 
 from burnish.groups import Batch, Completion, Group
@@ -141,10 +142,8 @@ def test_a_faulty_kernel_falls_back_in_one_line_and_costs_no_gradient(fault, rea
 
 
 @pytest.mark.parametrize("size", [64, 128])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 def test_the_self_check_passes_in_bfloat16(device, size):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
     query, key = (torch.zeros(1, heads, size, dtype=torch.bfloat16, device=device) for heads in (4, 2))
     with flash_on_the_cpu():
         assert all(varlen.takes(query, key, key, Scoring(1.0, window, None, None)) for window in (None, 4))

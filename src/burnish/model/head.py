@@ -126,7 +126,7 @@ class _Chunked(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] and so_far is None else so_far
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         columns = grad.reshape(len(grad), -1)
-        if columns[:, 1:].any():
+        if columns.shape[1] > 1 and columns[:, 1:].any():
             ctx.slopes.clear()
         with torch.autocast(*ctx.autocast):
             weight = _narrowed(weight)

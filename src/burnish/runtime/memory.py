@@ -24,6 +24,8 @@ CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
 # How much more transformers' own norms and activations keep, by the bytes of a number, as counted on Qwen3.
 UNFUSED_FACTORS = {2: 1.6, 4: 1.25}
+# float32 attends in masked calls, which keep about this many more copies of each key and value.
+MASKED_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,8 @@ class Footprint:
     def token_bytes(self) -> float:
         """What the backward pass keeps of a token. Each block keeps the residual stream twice, in float32."""
         fused = sum(self.number_bytes * each.kept + 8 * each.width * each.layers for each in self.trained)
+        if self.number_bytes == 4:
+            fused += sum(4 * MASKED_COPIES * each.cached for each in self.trained)
         return fused if self.is_fused else fused * UNFUSED_FACTORS[self.number_bytes]
 
     @property

@@ -137,17 +137,25 @@ def _token_rows_class(stock: Any) -> type:
         if self.merged or self.disable_adapters or len(names) != 1:
             return stock.forward(self, x)
         rows = self.trainable_tokens_delta[names[0]]
-        ids, result = torch.tensor(self.token_indices[names[0]], device=x.device), base(x)
+        ids, result = _uploaded_once(tuple(self.token_indices[names[0]]), x.device), base(x)
         if isinstance(base, nn.Linear):
             bias = None if base.bias is None else base.bias.index_select(0, ids)
             logits = nn.functional.linear(x, rows.to(x.dtype), bias)
             return result.index_copy_(-1, ids, logits.to(result.dtype))
         matches = x[..., None] == ids
         trained = nn.functional.embedding(matches.byte().argmax(-1), rows).to(result.dtype)
-        scale = torch.as_tensor(getattr(base, "embed_scale", 1.0)).to(result)
-        return torch.where(matches.any(-1, keepdim=True), trained * scale, result)
+        scale = getattr(base, "embed_scale", 1.0)
+        trained = trained * (scale.to(result.dtype) if isinstance(scale, Tensor) else scale)
+        return torch.where(matches.any(-1, keepdim=True), trained, result)
 
     return _named_as(stock, forward)
+
+
+@functools.cache
+def _uploaded_once(ids: tuple[int, ...], device: torch.device) -> Tensor:
+    """An upload in every call would keep the layer out of a CUDA graph."""
+    with torch.inference_mode(False):
+        return torch.tensor(ids, device=device)
 
 
 def _gated_forward(self: Any, x: Tensor) -> Tensor:
