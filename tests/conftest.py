@@ -1,7 +1,12 @@
 import os
+import sys
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 # Tiny models gain nothing from threads, and test workers would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -35,3 +40,13 @@ def leave_report():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(verdict, "leave_report", lambda run: None)
         yield real
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """Imports the benchmark's modules, and forgets them afterwards: their names are common ones."""
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    yield import_module
+    for path in BENCHMARKS.glob("*.py"):
+        if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
+            del sys.modules[path.stem]

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,16 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
-
-
-@pytest.fixture
-def load(monkeypatch):
-    """Imports the benchmark's modules, and forgets them afterwards: their names are common ones."""
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    yield import_module
-    for path in BENCHMARKS.glob("*.py"):
-        if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
-            del sys.modules[path.stem]
 
 
 def test_both_sides_do_the_same_work(tiny_model, tmp_path):

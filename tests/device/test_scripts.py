@@ -1,10 +1,8 @@
 """The counts of benchmarks/counts.py, and the report of benchmarks/gpu.py."""
 
 import contextlib
-import importlib
 import json
 import sys
-from pathlib import Path
 from unittest.mock import patch
 
 import psutil
@@ -12,12 +10,6 @@ import pytest
 
 from burnish.rollout import rollout
 from burnish.runtime.memory import Footprint
-
-
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return importlib.import_module
 
 
 def missed(counted):
@@ -28,21 +20,24 @@ def missed(counted):
     }
 
 
-def test_the_counts_of_the_4b_shape_are_within_their_budgets(script):
-    counts = script("counts")
+def test_the_counts_of_the_4b_shape_are_within_their_budgets(load):
+    counts = load("counts")
     assert not missed(counts.at_true_size(counts.job.RANK, counts.job.config()))
     assert not missed(counts.crossings())
 
 
 @pytest.mark.rehearsal
-def test_the_counts_catch_norms_that_are_not_fused_and_masked_attention(script):
-    counts = script("counts")
+def test_the_counts_catch_norms_that_are_not_fused_and_masked_attention(load):
+    counts = load("counts")
 
     @contextlib.contextmanager
     def planted():
-        with real(), patch("burnish.model.kernel.cuda.norm.takes_norm", lambda *_: False):
-            with patch("burnish.model.varlen.MOST_KEYS", 0):
-                yield
+        with (
+            real(),
+            patch("burnish.model.kernel.cuda.norm.takes_norm", lambda *_: False),
+            patch("burnish.model.varlen.MOST_KEYS", 0),
+        ):
+            yield
 
     real = counts.as_on_a_gpu
     with patch.object(counts, "as_on_a_gpu", planted):
@@ -51,14 +46,14 @@ def test_the_counts_catch_norms_that_are_not_fused_and_masked_attention(script):
 
 
 @pytest.mark.rehearsal
-def test_the_counts_catch_an_estimate_that_is_low(script):
-    counts, real = script("counts"), Footprint.token_bytes.fget
+def test_the_counts_catch_an_estimate_that_is_low(load):
+    counts, real = load("counts"), Footprint.token_bytes.fget
     with patch.object(Footprint, "token_bytes", property(lambda footprint: 0.8 * real(footprint))):
         found = missed(counts.at_true_size(counts.job.RANK, counts.job.config()))
     assert found == {"The estimate of those is off by %", "The estimate of the pass's peak is off by %"}
 
 
-def test_the_counts_catch_one_more_read(script):
+def test_the_counts_catch_one_more_read(load):
     real = rollout.extend_drafts
 
     def nosy(drafts, logits, sampling):
@@ -66,11 +61,11 @@ def test_the_counts_catch_one_more_read(script):
         real(drafts, logits, sampling)
 
     with patch.object(rollout, "extend_drafts", nosy):
-        assert missed(script("counts").crossings()) == {"Reads a decoding step"}
+        assert missed(load("counts").crossings()) == {"Reads a decoding step"}
 
 
-def test_a_stage_that_fails_or_hangs_costs_only_itself(script, tmp_path, monkeypatch, capsys):
-    gpu, pid = script("gpu"), tmp_path / "pid"
+def test_a_stage_that_fails_or_hangs_costs_only_itself(load, tmp_path, monkeypatch, capsys):
+    gpu, pid = load("gpu"), tmp_path / "pid"
 
     def stage(code, seconds=60):
         return gpu.Stage("right", seconds, None, (sys.executable, "-c", code, gpu.RESULT))
