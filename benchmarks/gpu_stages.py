@@ -116,8 +116,7 @@ def self_check(scale):
         model = random_model(scale, rank)
 
         def check(model=model):
-            checks.check_passes(model.backbone, is_trained=True)
-            checks.check_decoding(job.engine_for(model, GB))
+            checks.check(model.backbone, True, job.engine_for(model, GB))
 
         yield {"lora_rank": rank, "seconds": seconds(scale, check), "pieces": dict(pieces.outcomes)}
         assert model.backbone.packs(scale.cap) and pieces.outcomes.keys() >= ALL_PIECES

@@ -5,9 +5,10 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from architectures import assert_same_gradients
+from architectures import FAST, PADDED, assert_same_gradients, build
 from device.interpreter import on_each_device
 from device.rehearsal import ALL_PIECES, rehearsed
+from engines import engine_for
 from harness import REWARDS, given_rewards, gradient_of, save_model_that_ends, stock_model, token_logps, train
 from jobs import grpo, training_rows
 from placement import DEVICE, Crossings, Placement
@@ -19,6 +20,7 @@ from burnish.methods.grpo import GRPOMethod
 from burnish.model import tree, varlen
 from burnish.model.kernel import pieces
 from burnish.rollout import decoding
+from burnish.runtime import self_check
 
 SMALL = {"steps": 1, "batch_size": 1, "group_size": 2, "max_new_tokens": 4, "data": [{"prompt": "Hi"}]}
 TRITON = ("norm", "rotation", "SwiGLU", "paged attention")
@@ -164,3 +166,30 @@ def test_a_training_pass_waits_for_the_device_once(model, tmp_path):
     assert set(reads) == {1} and there.keys() == here.keys()
     assert there["clip_ratio/low_min"] == here["clip_ratio/low_min"]
     assert there["loss"] == pytest.approx(here["loss"], abs=1e-5)
+
+
+def test_no_piece_is_blamed_when_the_stock_layers_cannot_be_run(model, tmp_path, capsys):
+    with (
+        rehearsed(),
+        pieces.withheld(*TRITON),
+        patch.object(self_check, "_stock_results", side_effect=TypeError),
+    ):
+        assert recorded(grpo(model, tmp_path, **SMALL)) == {"0": {"varlen attention": "ran"}}
+    assert capsys.readouterr().err.count("cannot be checked as a whole") == 1
+
+
+@pytest.mark.parametrize("text", ["[]", "null", '{"note": 1}', "{"])
+def test_a_damaged_record_is_written_anew(text, model, tmp_path):
+    with rehearsed(), pieces.withheld(*TRITON):
+        (grpo(model, tmp_path, **SMALL).folder / "kernels.json").write_text(text)
+        assert recorded(burnish.resume(tmp_path, steps=2)).keys() == {"1"}
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=slow), torch.bfloat16])
+@pytest.mark.parametrize("model_type", [*FAST, *PADDED])
+def test_a_sound_model_passes_as_a_whole(model_type, dtype, caplog):
+    engine = engine_for(build(model_type), dtype)
+    caplog.clear()
+    self_check.check(engine.model.backbone, True, engine)
+    assert not caplog.records and engine.model.backbone.packs(20) == (model_type in FAST)
+    assert all(each.grad is None for each in engine.model.module.parameters())

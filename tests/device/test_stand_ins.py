@@ -28,6 +28,12 @@ GROUPS = random_groups(groups=2, completions=2, longest=8)
 ALL_RAN = dict.fromkeys(["norm", "rotation", "SwiGLU", "LoRA"], pieces.RAN)
 
 
+@pytest.fixture(autouse=True)
+def with_masked_attention():
+    with pieces.withheld("varlen attention"):
+        yield
+
+
 def tiny(model_type="qwen3", rank=0, starts_at_zero=False, **overrides):
     module = build(model_type, **{"initializer_range": 0.1} | overrides)
     for name, parameter in module.named_parameters():
@@ -281,7 +287,7 @@ def test_a_piece_with_a_wrong_gradient_falls_back_alone(piece, monkeypatch, tmp_
         assert [name for name, outcome in pieces.outcomes.items() if outcome != pieces.RAN] == [piece]
         assert len(pieces.outcomes) == len(ALL_RAN)
     (line,) = caplog.messages
-    assert line.startswith(f"The fast {piece} is off") and "gradient" in line and "\n" not in line
+    assert line.startswith(f"GPU path: {piece} is off") and "gradient" in line and "\n" not in line
 
 
 @pytest.mark.parametrize(
@@ -309,7 +315,7 @@ def test_the_self_check_catches_faulty_attention(right, wrong, monkeypatch, tmp_
         assert not attention.takes_paged(new, new, new, 16, 4096)
         assert not attention.takes_paged(new, new, new, 16, 4096)
     (line,) = caplog.messages
-    assert line.startswith("The fast paged attention is off") and "self-check" in line
+    assert line.startswith("GPU path: paged attention is off") and "self-check" in line
 
 
 @on_each_device

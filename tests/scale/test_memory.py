@@ -11,10 +11,11 @@ import torch
 from cluster import assert_same_up_to_rounding
 from jobs import grpo, training_rows
 from tiny import tiny_tokenizer
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
 
 import burnish
 from burnish.methods.grpo import GRPOMethod
+from burnish.model import family
 from burnish.model.size import Size
 from burnish.rollout import Engine
 from burnish.runtime.fitting import shortfall
@@ -105,25 +106,31 @@ def test_a_resume_keeps_the_budgets_on_a_device_of_another_size(tiny_model, tmp_
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "call", "budgets"),
-    [(Engine, "generate", 1, (64, 0.5)), (GRPOMethod, "loss", 2, (32, 1.0))],
+    ("owner", "name", "call", "tokens", "halved"),
+    [
+        (Engine, "generate", 1, 64, "cache"),
+        (Engine, "generate", 1, 4096, "tokens"),  # A prefill then takes more than the pages.
+        (GRPOMethod, "loss", 2, 64, "tokens"),
+    ],
 )
-def test_work_that_runs_out_of_memory_is_done_again_with_half_of_its_own_budget(
-    owner, name, call, budgets, tiny_model, tmp_path, capsys
+def test_work_that_runs_out_of_memory_is_done_again_with_half_of_what_it_used(
+    owner, name, call, tokens, halved, tiny_model, tmp_path, capsys
 ):
-    real, calls = getattr(owner, name), itertools.count()
+    real, calls, held = getattr(owner, name), itertools.count(), []
 
     def once_too_large(*arguments):
         result = real(*arguments)
         if next(calls) == call:
+            held.append(getattr(arguments[0], "held_bytes", 0))
             torch.empty(2**60)
         return result
 
-    settings = {"token_budget": 64, "cache_gb": 1.0, "kl_coef": 0.1, "lr": 1e-3}
+    settings = {"token_budget": tokens, "cache_gb": 1.0, "kl_coef": 0.1, "lr": 1e-3}
     with patch.object(owner, name, once_too_large):
         run = grpo(tiny_model, tmp_path / "run", **settings)
     assert "no longer bit-identical" in capsys.readouterr().err
     assert sum(row.get("memory_retries", 0) for row in training_rows(run)) == 1
+    budgets = (tokens, held[0] / 2 / GB) if halved == "cache" else (tokens // 2, 1.0)
     for folder in (run.folder, run.folder / "checkpoint-2" / "resume"):
         assert (config_of(folder)["token_budget"], config_of(folder)["cache_gb"]) == budgets
     assert_same_up_to_rounding(run, grpo(tiny_model, tmp_path / "roomy", **settings))
@@ -136,3 +143,12 @@ def test_a_run_that_never_fits_halts_with_advice(tiny_model, tmp_path):
     ):
         grpo(tiny_model, tmp_path)
     assert burnish.resume(tmp_path).final.is_dir()
+
+
+def test_sizes_that_differ_by_layer_are_counted(tmp_path):
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 8, "global_head_dim": 16}
+    AutoConfig.for_model("gemma4_text", **shape, **layers).save_pretrained(tmp_path / "gemma")
+    assert Size.of(str(tmp_path / "gemma"), False).cached == 2 * 2 * (8 + 16)
+    experts = {"num_experts": 4, "moe_topk": [1, 2], "intermediate_size": 10}
+    assert family.inner_width(AutoConfig.for_model("hunyuan_v1_moe", **shape, **experts), 32) == 20

@@ -90,7 +90,7 @@ def test_three_processes_match_one_and_share_their_faults(model, tmp_path):
     assert_same_up_to_rounding(run("begun-alone"), burnish.resume(run("always-alone"), steps=5))
     assert "Processes: 1 until now, 3 from here on" in printed
 
-    assert tomllib.loads((tmp_path / "out-of-memory" / "config.toml").read_text())["cache_gb"] == 0.5
+    assert tomllib.loads((tmp_path / "out-of-memory" / "config.toml").read_text())["cache_gb"] < 0.5
     assert printed.count("Memory ran out after step 1") == printed.count("raised ValueError") == 1
     assert 0 < training_rows(run("failing-reward"))[0]["reward_failures"] < 15
     assert training_rows(run("bfloat16"))[0]["sampling/sampling_logp_difference/mean"] < 0.1

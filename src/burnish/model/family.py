@@ -37,6 +37,14 @@ def declared_end_ids(module: Any) -> list[int]:
     return [token for ids in lists for token in ids]
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """One for each layer. Where they differ, as Gemma 4's head sizes do, the whole config refuses to tell."""
+    count = getattr(config, "num_hidden_layers", 1)
+    if getattr(config, "is_heterogeneous", False):
+        return [config.per_layer_config[index] for index in range(count)]
+    return [config] * count
+
+
 def attention_widths(config: Any, width: int) -> tuple[int, int]:
     """A token's queries, and its keys, in one layer. `width` is that of the embeddings."""
     heads = getattr(config, "num_attention_heads", None) or 1
@@ -46,12 +54,15 @@ def attention_widths(config: Any, width: int) -> tuple[int, int]:
 
 def inner_width(config: Any, width: int) -> int:
     """That of the feed-forward layers which one token passes in a block, its experts together."""
-    dense = getattr(config, "intermediate_size", None)
-    dense = max(dense) if isinstance(dense, list) else dense or 4 * width
-    if not (experts := getattr(config, "num_experts_per_tok", None)):
+
+    def largest(name: str) -> int:
+        value = getattr(config, name, None) or 0
+        return max(value) if isinstance(value, list | tuple) else value
+
+    dense = largest("intermediate_size") or 4 * width
+    if not (experts := largest("num_experts_per_tok")):
         return dense
-    shared = getattr(config, "shared_expert_intermediate_size", None) or 0
-    return experts * (getattr(config, "moe_intermediate_size", None) or dense) + shared
+    return experts * (largest("moe_intermediate_size") or dense) + largest("shared_expert_intermediate_size")
 
 
 def logit_scale_and_cap(config: Any) -> tuple[float, float | None]:

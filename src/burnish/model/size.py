@@ -47,8 +47,7 @@ class Size:
         blocks = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
         parameters = _count(model)
         vocabulary, width = model.get_input_embeddings().weight.shape
-        layers = getattr(config, "num_hidden_layers", 1)
-        (queries, keys), inner = family.attention_widths(config, width), family.inner_width(config, width)
+        layers = family.layer_configs(config)
         return cls(
             parameters=parameters,
             in_layers=sum(each.numel() for each in linear),
@@ -56,20 +55,21 @@ class Size:
             expert_edges=sum(
                 len(each) * sum(each.shape[1:]) for each in adapters.fused_experts(model).values()
             ),
-            cached=2 * layers * keys,
-            kept=layers * _kept_by(blocks[-1] if blocks else model, width, queries, keys, inner),
+            cached=sum(2 * family.attention_widths(each, width)[1] for each in layers),
+            kept=sum(_kept_by(blocks[-1] if blocks else nn.Module(), each, width) for each in layers),
             vocabulary=vocabulary,
             width=width,
-            layers=layers,
+            layers=len(layers),
             outside_layers=parameters - sum(map(_count, blocks)),
             largest_layer=max(map(_count, blocks), default=0),
             is_published_narrow=is_narrow,
         )
 
 
-def _kept_by(block: nn.Module, width: int, queries: int, keys: int, inner: int) -> int:
+def _kept_by(block: nn.Module, config: Any, width: int) -> int:
+    (queries, keys), inner = family.attention_widths(config, width), family.inner_width(config, width)
     parts = dict(block.named_modules())
-    norms = [len(each.weight) for name, each in parts.items() if "norm" in name and _is_scale(each)]
+    norms = [len(each) for name, each in block.named_parameters() if name.endswith("norm.weight")]
     # Two norms read the residual stream. Any others read the heads, or what a layer has put out.
     others = sum(width if size == width else (queries + keys) // 2 for size in norms) - 2 * width
     is_swiglu = any(name.endswith("gate_proj") for name in parts) and any(
@@ -77,10 +77,6 @@ def _kept_by(block: nn.Module, width: int, queries: int, keys: int, inner: int) 
     )
     # Unless it is fused, the activation keeps its result too.
     return 2 * width + max(others, 0) + 2 * (queries + keys) + (3 if is_swiglu else 4) * inner
-
-
-def _is_scale(layer: nn.Module) -> bool:
-    return getattr(getattr(layer, "weight", None), "ndim", 0) == 1
 
 
 def _count(module: nn.Module) -> int:

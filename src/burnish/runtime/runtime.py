@@ -31,7 +31,7 @@ from burnish.runlog.metrics import Metrics
 from burnish.runlog.state import TrainerState
 from burnish.runtime import self_check
 from burnish.runtime.inputs import renderer_for
-from burnish.runtime.memory import Footprint
+from burnish.runtime.memory import GB, Footprint
 from burnish.runtime.models import Models
 from burnish.runtime.sharing import Interruptible, Sharing
 from burnish.seeding import seeded
@@ -41,7 +41,7 @@ log = logging.getLogger("burnish")
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 
-SMALLEST_BUDGET, SMALLEST_CACHE_GB = 32, 0.05
+SMALLEST_BUDGET = 32
 
 
 class Timer:
@@ -198,16 +198,20 @@ class Runtime(Generic[S]):
 
     def _check(self, models: Models) -> None:
         for backbone, is_trained in models.backbones.items():
-            self_check.check_passes(backbone, is_trained)
-        if isinstance(self.model, LanguageModel):
-            self_check.check_decoding(self.engine)
+            is_sampled = isinstance(self.model, LanguageModel) and backbone is self.model.backbone
+            self_check.check(backbone, is_trained, self.engine if is_sampled else None)
 
     def _halve_a_budget(self, is_sampling: bool) -> None:
-        """Only that of the work which ran out: the cache is given back before a training pass starts."""
-        tokens, cache_gb = self.settings.token_budget, self.settings.cache_gb
-        assert tokens and cache_gb
-        if is_sampling and cache_gb / 2 >= SMALLEST_CACHE_GB:
-            name, half = "cache_gb", cache_gb / 2
+        """That of what ran out. In sampling, a token takes about as much in a prefill as in the cache."""
+        tokens, (held_tokens, held_bytes) = self.settings.token_budget, (0, 0)
+        assert tokens and self.settings.cache_gb
+        if is_sampling:
+            usage = self.engine.usage
+            own = (usage.pages * usage.page_tokens if usage else 0, self.engine.held_bytes)
+            held_tokens, held_bytes = max(processes.gather(lambda: own))
+        # A pool that is over its budget is that of one row, and cannot shrink.
+        if held_tokens > tokens and held_bytes <= self.settings.cache_gb * GB:
+            name, half = "cache_gb", held_bytes / 2 / GB
         elif tokens // 2 >= SMALLEST_BUDGET:
             name, half = "token_budget", tokens // 2
         else:

@@ -4,15 +4,19 @@ Each piece of the GPU path has a check of its own. This one finds what goes wron
 torch itself gets wrong on a device.
 """
 
+import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from burnish.groups import Batch, Group
-from burnish.model.backbone import PROBE_IDS, Backbone, probe_groups
+from burnish.model.backbone import PROBE_IDS, PROBE_WINDOW, Backbone, probe_groups
+from burnish.model.family import narrow_window
 from burnish.model.kernel import pieces
 from burnish.rollout import Engine, Request, Sampling
+
+log = logging.getLogger("burnish")
 
 # In bfloat16 a deep model gathers rounding, and a router may pick other experts for a few tokens. So three
 # rows in four must be this close. A fault puts them about 1 apart.
@@ -26,21 +30,34 @@ def is_needed(device: torch.device) -> bool:
     return device != torch.device("cpu") or pieces.is_offered(device)
 
 
-def check_passes(backbone: Backbone, is_trained: bool) -> None:
-    batch = Batch(probe_groups(), backbone.device)
+def check(backbone: Backbone, is_trained: bool, engine: Engine | None) -> None:
+    """`engine` samples from this model, if any does."""
+    batch, expected = Batch(probe_groups(), backbone.device), list[Tensor]()
 
     def trial() -> None:
-        with pieces.withheld():
-            expected = _states_and_gradient(backbone, lambda: backbone.padded(batch, "eager"), is_trained)
         actual = _states_and_gradient(backbone, lambda: backbone.states(batch), is_trained)
         for name, ours, plain in zip(("output", "gradient"), actual, expected, strict=False):
             sizes = plain.norm(dim=-1).clamp(min=1e-30)
             _require_small((ours - plain).norm(dim=-1) / sizes, backbone, name)
 
-    _settle(trial, backbone)
+    with narrow_window(backbone.config, PROBE_WINDOW):
+        if fault := pieces.fault_in(lambda: expected.extend(_stock_results(backbone, batch, is_trained))):
+            log.warning("%s cannot be checked as a whole: %s.", backbone.config.model_type, fault)
+            return
+        _settle(trial, backbone)
+        if engine:
+            _check_decoding(engine)
 
 
-def check_decoding(engine: Engine) -> None:
+def _stock_results(backbone: Backbone, batch: Batch, is_trained: bool) -> list[Tensor]:
+    with pieces.withheld():
+        results = _states_and_gradient(backbone, lambda: backbone.padded(batch, "eager"), is_trained)
+    if not all(each.isfinite().all() for each in results):
+        raise pieces.Mismatch("its own layers give numbers that are not finite")
+    return results
+
+
+def _check_decoding(engine: Engine) -> None:
     """Samples must have the log-probabilities that the stock layers give them."""
     model, backbone = engine.model, engine.model.backbone
     requests = [Request(group.prompt, 2, (number,)) for number, group in enumerate(probe_groups())]

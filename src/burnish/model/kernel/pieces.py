@@ -119,6 +119,8 @@ def watched() -> Iterator[None]:
             f"The GPU stopped on an error: {str(error).strip().splitlines()[0].rstrip('.')}. "
             f"To run without burnish's own GPU code, set {SWITCH}=0 in the environment."
         ) from error
+    finally:
+        _withdrawn.clear()  # What failed in this run's models may be sound in the next run's.
 
 
 def _poisons_the_device(error: Exception) -> bool:

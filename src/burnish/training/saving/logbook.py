@@ -142,20 +142,27 @@ class Logbook:
         return self.write(flush)
 
     def write_state(self) -> None:
+        outcomes = processes.gather(lambda: pieces.outcomes)
+
         def replace() -> None:
             with appearing(self.run.folder / STATE) as draft:
                 self._state.write(draft)
-            self._write_kernels()
+            self._write_kernels(outcomes)
 
         self.write(replace)
 
-    def _write_kernels(self) -> None:
+    def _write_kernels(self, by_process: list[dict[str, str]]) -> None:
         """Which pieces of the GPU path ran, by the step at which each launch of the run began."""
+        outcomes: dict[str, str] = {}
+        for piece, outcome in (item for each in by_process for item in each.items()):
+            if outcomes.get(piece, pieces.RAN) == pieces.RAN:
+                outcomes[piece] = outcome
         path = self.run.folder / KERNELS
-        launches = json_in(path.read_bytes(), {}) if path.exists() else {}
-        kept = {step: each for step, each in launches.items() if int(step) < self._first_step}
-        if kept or pieces.outcomes:
-            write_atomically(path, json.dumps(kept | {str(self._first_step): pieces.outcomes}, indent=2))
+        stored = json_in(path.read_bytes()) if path.exists() else None
+        launches = stored.items() if isinstance(stored, dict) else ()
+        kept = {step: each for step, each in launches if step.isdecimal() and int(step) < self._first_step}
+        if kept or outcomes:
+            write_atomically(path, json.dumps(kept | {str(self._first_step): outcomes}, indent=2))
 
     def _exposure(self, rows_drawn: int) -> Exposure:
         job = self._job
