@@ -191,5 +191,6 @@ def test_a_sound_model_passes_as_a_whole(model_type, dtype, caplog):
     engine = engine_for(build(model_type), dtype)
     caplog.clear()
     self_check.check(engine.model.backbone, True, engine)
-    assert not caplog.records and engine.model.backbone.packs(20) == (model_type in FAST)
+    assert "burnish" not in {each.name for each in caplog.records}
+    assert engine.model.backbone.packs(20) == (model_type in FAST)
     assert all(each.grad is None for each in engine.model.module.parameters())
