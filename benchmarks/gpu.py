@@ -71,8 +71,9 @@ PARTS = list(dict.fromkeys(stage.part for stage in STAGES.values()))
 def machine(is_rehearsal):
     """Asked of another process, so that this one never holds any of the GPU."""
     found = {"python": platform.python_version(), "system": platform.platform(), "cores": os.cpu_count()}
-    installed = {each.metadata["Name"].lower(): each.version for each in metadata.distributions()}
-    found |= {name: installed.get(name) for name in LIBRARIES}
+    found |= {
+        name: next((each.version for each in metadata.distributions(name=name)), None) for name in LIBRARIES
+    }
     if is_rehearsal:
         return found
     ask = "import torch; print(torch.cuda.get_device_properties(), 'CUDA', torch.version.cuda)"

@@ -64,7 +64,7 @@ def measure(binary):
         "shared": binary.metadata.shared,
         "tensor_cores": "mma." in ptx,
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx)),
-        "tf32": "tf32" in ptx,
+        "tf32": bool(re.search(r"mma\S*\.tf32", ptx)),
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
     }
 

@@ -69,6 +69,10 @@ def test_what_would_fit_is_named(four_billion):
     assert shortfall(replace(four_billion, total=141 * GB), 1) is None
     advice = shortfall(replace(four_billion, total=45 * GB), 1)
     assert "--lora-rank 16" in advice and "--shard on 2 devices" in advice
+    assert re.search(
+        r"with --token-budget \d+ --cache-gb [\d.]+ \([\d.]+ GB\)\.$",
+        shortfall(replace(four_billion, total=85 * GB), 1),
+    )
     assert "smaller model" in shortfall(replace(four_billion, total=2 * GB), 1)
 
 

@@ -10,11 +10,13 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from engines import TOKEN_BYTES, set_pages
 from jobs import PROMPTS, grpo, read_rows, training_rows, write_rows
 from resuming import jobs, outcome
 
 import burnish
 from burnish.cli import main
+from burnish.rollout import Engine
 from burnish.training import loop
 from burnish.training.optimizer import Optimizer
 from burnish.training.update import Updater
@@ -248,3 +250,20 @@ def test_an_edited_kl_weight_applies_to_rlhf(tiny_model, tmp_path):
     run, config = start(tiny_model, "rloo", tmp_path, steps=1, reward_workers=0), tmp_path / "config.toml"
     config.write_text(config.read_text().replace("kl_coef = 0.05", "kl_coef = 0.2"))
     assert [row["objective/kl_coef"] for row in training_rows(burnish.resume(run, steps=2))] == [0.05, 0.2]
+
+
+def test_a_run_in_which_rows_give_way_resumes_bit_identical(tiny_model, tmp_path, monkeypatch):
+    set_pages(monkeypatch, 4)
+    real, recomputed = Engine.generate, []
+
+    def generate(engine, *arguments):
+        completions = real(engine, *arguments)
+        recomputed.append(engine.usage.recomputed_tokens)
+        return completions
+
+    monkeypatch.setattr(Engine, "generate", generate)
+    settings = {"steps": 3, "max_new_tokens": 24, "cache_gb": 120 * TOKEN_BYTES / 1e9}
+    whole = start(tiny_model, "grpo", tmp_path / "whole", **settings)
+    with signalled(Optimizer, "step", 1):
+        start(tiny_model, "grpo", tmp_path / "stopped", **settings)
+    assert outcome(burnish.resume(tmp_path / "stopped")) == outcome(whole) and any(recomputed)

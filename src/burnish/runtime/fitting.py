@@ -43,15 +43,16 @@ def shortfall(footprint: Footprint, processes: int) -> str | None:
     if footprint.fits():
         return None
     lean = replace(footprint, token_budget=FEWEST_TOKENS, cache_gb=LEAST_CACHE_GB)
-    changes = {}
     if lean.fits():
-        suited = footprint.with_budgets()
-        changes[f"--token-budget {suited.token_budget} --cache-gb {suited.cache_gb:g}"] = suited
-    if not footprint.lora_rank:
-        changes[f"--lora-rank {SUGGESTED_RANK}"] = replace(lean, lora_rank=SUGGESTED_RANK).with_budgets()
-    counts = range(max(processes, 2), MOST_SHARDS)
-    if count := next((each for each in counts if replace(lean, shards=each).fits()), None):
-        changes[f"--shard on {count} devices of this size"] = replace(lean, shards=count).with_budgets()
+        suited = min(footprint.with_budgets(), lean, key=lambda each: not each.fits())
+        changes = {f"--token-budget {suited.token_budget} --cache-gb {suited.cache_gb:g}": suited}
+    else:
+        changes = {}
+        if not footprint.lora_rank:
+            changes[f"--lora-rank {SUGGESTED_RANK}"] = replace(lean, lora_rank=SUGGESTED_RANK).with_budgets()
+        counts = range(max(processes, 2), MOST_SHARDS)
+        if count := next((each for each in counts if replace(lean, shards=each).fits()), None):
+            changes[f"--shard on {count} devices of this size"] = replace(lean, shards=count).with_budgets()
     fitting = [f"{way} ({each.peak() / GB:.1f} GB)" for way, each in changes.items() if each.fits()]
     return (
         f"The run needs about {footprint.peak() / GB:.1f} GB a process, "
