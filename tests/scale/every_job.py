@@ -20,16 +20,20 @@ IS_LAST = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 
 
 def in_the_last_process(action, step):
-    """Once, while it samples for that step."""
-    real, done = Runtime.engine.func, []
+    """Once, as it ends its sampling for that step."""
+    real, done = Runtime.share_out, []
 
-    def engine(runtime):
-        if IS_LAST and runtime.state.global_step == step - 1 and not done:
-            done.append(True)
-            action()
-        return real(runtime)
+    def share_out(runtime, groups, work, **how):
+        def work_then_act(share):
+            result = work(share)
+            if IS_LAST and runtime.state.global_step == step - 1 and how.get("tokens_to_come") and not done:
+                done.append(True)
+                action()
+            return result
 
-    return patch.object(Runtime, "engine", property(engine))
+        return real(runtime, groups, work_then_act, **how)
+
+    return patch.object(Runtime, "share_out", share_out)
 
 
 def failing_in_the_last_process(completion):
