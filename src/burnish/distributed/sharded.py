@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.distributed import processes
 from burnish.model.device import return_freed_memory
+from burnish.model.family import blocks_of
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
@@ -31,7 +31,7 @@ class Shards:
     def __init__(self, modules: list[nn.Module], device: torch.device, dtype: torch.dtype) -> None:
         """The modules are left sharded, so that their parameters can be listed before `gather`."""
         self.root: Any = _Root(modules)
-        layers = [each for each in self.root.modules() if isinstance(each, GradientCheckpointingLayer)]
+        layers = blocks_of(self.root)
         self._units: list[Any] = [*reversed(layers), self.root]
         self._stock_hooks = self._hooks()
         mesh = DeviceMesh.from_group(processes.tensor_group(device), device.type)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 NO_CONTEXT_LIMIT = 2**31
 ROUTER_NAMES = ("gate", "router")
@@ -35,6 +36,11 @@ def declared_end_ids(module: Any) -> list[int]:
     )
     lists = (ids if isinstance(ids, list | tuple) else [ids] for ids in declared if ids is not None)
     return [token for ids in lists for token in ids]
+
+
+def blocks_of(module: Any) -> list[GradientCheckpointingLayer]:
+    """The layers that the model stacks, in order."""
+    return [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
 
 
 def layer_configs(config: Any) -> list[Any]:

@@ -8,7 +8,8 @@ from functools import partial
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
+
+from burnish.model.family import blocks_of
 
 
 @contextlib.contextmanager
@@ -19,7 +20,7 @@ def recomputing(body: nn.Module, tokens: int, budget: float) -> Iterator[None]:
     """
     chosen: list[nn.Module] = []
     if tokens > budget and torch.is_grad_enabled():
-        layers = [each for each in body.modules() if isinstance(each, GradientCheckpointingLayer)]
+        layers = blocks_of(body)
         count = math.ceil(len(layers) * (1 - budget / tokens))
         chosen = [layer for layer in layers[:count] if "forward" not in vars(layer)]
     if torch.is_grad_enabled():

@@ -6,7 +6,6 @@ from typing import Any, Self
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from burnish.model import adapters, family, hub
@@ -44,7 +43,7 @@ class Size:
         with hub.reading(name, "config"), torch.device("meta"):
             model = auto_class.from_config(whole, trust_remote_code=trust_remote_code)
         linear = [each.weight for each in model.base_model.modules() if isinstance(each, nn.Linear | Conv1D)]
-        blocks = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+        blocks = family.blocks_of(model)
         parameters = _count(model)
         vocabulary, width = model.get_input_embeddings().weight.shape
         layers = family.layer_configs(config)

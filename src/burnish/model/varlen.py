@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from burnish.model.attention import Scoring
 from burnish.model.kernel import pieces
+from burnish.model.kernel.cuda.twins import Draws
 
 DTYPES = {torch.bfloat16}
 LARGEST_HEAD = 256
@@ -91,11 +92,9 @@ def _check(
     prompt = list(range(70))
     first = [*prompt, *range(70, 205)]
     runs = [(first, 205), ([*prompt, 205], 1), ([*first[:75], *range(206, 215)], 9), ([*prompt, 215, 216], 2)]
-    scoring, generator = Scoring(0.7 * size**-0.5, 9 if has_window else None, None, None), torch.Generator()
-    generator.manual_seed(0)
+    scoring, draws = Scoring(0.7 * size**-0.5, 9 if has_window else None, None, None), Draws()
     *inputs, direction = (
-        torch.randn(217, count, size, generator=generator, device="cpu").to(dtype)
-        for count in (heads, key_heads, key_heads, heads)
+        draws.normal(217, count, size, dtype=dtype) for count in (heads, key_heads, key_heads, heads)
     )
 
     def results(attend: Any, *kind: Any) -> list[Tensor]:

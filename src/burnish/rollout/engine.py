@@ -41,9 +41,13 @@ class Engine:
         """Of the latest rollout. The padded path has none."""
 
     @property
+    def held_tokens(self) -> int:
+        """Those that the latest rollout's pages have room for."""
+        return self.usage.pages * self.usage.page_tokens if self.usage else 0
+
+    @property
     def held_bytes(self) -> int:
-        """Those of the latest rollout's pages."""
-        return self.usage.pages * self.usage.page_tokens * self._token_bytes if self.usage else 0
+        return self.held_tokens * self._token_bytes if self.usage else 0
 
     def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
         """Each request's completions. They do not depend on the other requests or on the budgets."""

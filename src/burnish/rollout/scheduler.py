@@ -242,7 +242,8 @@ class Scheduler(Generic[D]):
     def _hold(self, prompt: Prompt) -> list[Fill]:
         prompt.pages, self._held_prompts[prompt] = self._take(prompt.size), None
         ids = prompt.ids[len(self._trunk) :]
-        self.usage.recomputed_tokens += len(ids) * prompt.was_computed
+        if prompt.was_computed:
+            self.usage.recomputed_tokens += len(ids)
         prompt.was_computed = True
         slots = self._slots(prompt.pages, 0, len(prompt.ids) - len(prompt.shared) * self._page)
         return [Fill(self.trunk().slots, ids, slots)] if ids else []

@@ -206,8 +206,7 @@ class Runtime(Generic[S]):
         tokens, (held_tokens, held_bytes) = self.settings.token_budget, (0, 0)
         assert tokens and self.settings.cache_gb
         if is_sampling:
-            usage = self.engine.usage
-            own = (usage.pages * usage.page_tokens if usage else 0, self.engine.held_bytes)
+            own = self.engine.held_tokens, self.engine.held_bytes
             held_tokens, held_bytes = max(processes.gather(lambda: own))
         # A pool that is over its budget is that of one row, and cannot shrink.
         if held_tokens > tokens and held_bytes <= self.settings.cache_gb * GB:

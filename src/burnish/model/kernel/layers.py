@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from transformers import pytorch_utils
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from burnish.model.family import blocks_of
 from burnish.model.kernel import cpu
 from burnish.model.kernel.products import linear
 from burnish.model.kernel.stand_ins import fuse, fuse_adapter, is_stand_in
@@ -61,7 +61,7 @@ _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {
 
 def accelerate(module: nn.Module) -> None:
     """Makes each layer under `module` that the kernel knows call it, unless it has its own forward."""
-    blocks = [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
+    blocks = blocks_of(module)
     in_blocks = {layer for block in blocks for layer in block.modules()}
     for layer in module.modules():
         fuse(layer, layer in in_blocks)
