@@ -68,6 +68,7 @@ def sampling_arguments(settings):
         "per_device_train_batch_size": MICRO_BATCH,
         "gradient_accumulation_steps": settings["batch_size"] * settings["group_size"] // MICRO_BATCH,
         "max_completion_length": settings["max_new_tokens"],
+        "temperature": settings.get("temperature", 1.0),
         "shuffle_dataset": False,
     }
 
