@@ -53,18 +53,20 @@ def resume(
     run: str | os.PathLike[str],
     *,
     steps: int | None = None,
+    minutes: float | None = None,
     reward: Any = None,
     method: "MethodClass | None" = None,
     allow_changed_data: bool = False,
     trust_remote_code: bool = False,
 ) -> Run:
-    """Go on from a run's last whole checkpoint, to its planned end or to `steps`.
+    """Go on from a run's last whole checkpoint, to its planned end or to `steps` or `minutes` in all.
 
     `reward` and `method` are needed only for those that have no import path, such as a notebook's.
     `trust_remote_code` allows the Python code that a folder from elsewhere names.
     """
     run = Run(run)
-    changes = {name: value for name, value in (("steps", steps), ("reward", reward)) if value is not None}
+    given = {"steps": steps, "minutes": minutes, "reward": reward}
+    changes = {name: value for name, value in given.items() if value is not None}
     settings, method = recorded_settings(run, changes, method, trust_remote_code)
 
     from burnish.training import launch

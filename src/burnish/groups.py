@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -102,6 +103,8 @@ class Batch:
         self.device = device
         self.token_budget = token_budget
         """A pass over more tokens than this computes some layers twice, to keep less."""
+        self.replayed: Tensor | None = None
+        """Which tokens the policy's pass took over from the sampler's, if it could take any."""
         self.completions = completions_of(groups)
         self._sizes = [len(completion) for completion in self.completions]
         self.lengths = self.tensor(self._sizes)
@@ -147,6 +150,19 @@ class Batch:
     def spread(self, per_completion: Tensor) -> Tensor:
         """Give every token its completion's value."""
         return per_completion.repeat_interleave(self.lengths, output_size=len(self.targets))
+
+    @cached_property
+    def originals(self) -> list[int]:
+        """For each trainable token, the first that has the same id after the same ids in its group."""
+        originals: list[int] = []
+        for group in self.groups:
+            nodes, firsts = dict[tuple[int, int], int](), dict[int, int]()
+            for completion in group.completions:
+                node = -1
+                path = [node := nodes.setdefault((node, token), len(nodes)) for token in completion.ids]
+                for place in completion.scored:
+                    originals.append(firsts.setdefault(path[place], len(originals)))
+        return originals
 
     @property
     def temperature(self) -> float:

@@ -189,6 +189,23 @@ def test_resampling_replaces_flat_groups_and_stops_once_the_batch_is_full(model)
     assert_follows_the_formula(trace, table)
 
 
+def test_resampling_draws_only_what_it_lacks_and_trains_every_useful_group(model):
+    table = [MIXED] * 5 + [FLAT] * 3
+    trace = run(model, table * 8, batch_size=8, resample=1, steps=4)
+    drawn = [[each.row % 8 for each in step.sampled if each.number == 0] for step in trace.steps]
+    useful = [sum(table[row] is MIXED for row in rows) for rows in drawn]
+    assert any(8 < len(rows) < 16 for rows in drawn) and max(useful) > 8
+    for step, count in zip(trace.steps, useful, strict=True):
+        trained = [each.row % 8 for each in step.updates[0].sequences if each.number == 0]
+        assert (len(trained), sum(table[row] is MIXED for row in trained)) == (max(count, 8), count)
+    assert_follows_the_formula(trace, table * 8)
+
+
+def test_with_a_reference_and_nothing_to_learn_the_gradient_stays_exactly_zero(model):
+    trace = run(model, [FLAT] * 4, kl_coef=0.3, steps=3, token_budget=40)
+    assert all(is_zero(update.gradient) for update in trace.updates)
+
+
 def test_resampling_gives_up_at_its_limit(model):
     (step,) = run(model, [FLAT] * 2, resample=2).steps
     assert (len(step.sampled), len(step.updates[0].sequences)) == (24, 8)
@@ -198,7 +215,7 @@ def test_resampling_gives_up_at_its_limit(model):
 def test_resampling_replaces_a_group_that_masking_would_empty(model):
     (step,) = run(model, [[0.0, 1.0]] * 3, mask_truncated=True, max_new_tokens=2, resample=30).steps
     assert len({each.group for each in step.sampled[:6] if not each.truncated}) < 3
-    assert len({each.group for each in step.updates[0].sequences}) == 3
+    assert len({each.group for each in step.updates[0].sequences}) >= 3
 
 
 def test_dropout_is_off(tmp_path):

@@ -11,6 +11,7 @@ def resume(
     /,
     *,
     steps: Annotated[int | None, Parameter(metavar="N")] = None,
+    minutes: Annotated[float | None, Parameter(metavar="M")] = None,
     allow_changed_data: Annotated[bool, Parameter(negative="", show_default=False)] = False,
     trust_remote_code: Annotated[bool, Parameter(negative="", show_default=False)] = False,
 ) -> None:
@@ -22,6 +23,8 @@ def resume(
         The run's folder.
     steps
         A new length for the run, which also extends a finished one.
+    minutes
+        The same, in minutes of training steps from the run's start.
     allow_changed_data
         Go on although a data file's rows are no longer the same.
     trust_remote_code
@@ -29,4 +32,5 @@ def resume(
     """
     from burnish import api
 
-    api.resume(run, steps=steps, allow_changed_data=allow_changed_data, trust_remote_code=trust_remote_code)
+    allowed = {"allow_changed_data": allow_changed_data, "trust_remote_code": trust_remote_code}
+    api.resume(run, steps=steps, minutes=minutes, reward=None, method=None, **allowed)

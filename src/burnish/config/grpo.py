@@ -28,7 +28,7 @@ class GRPO(OnlineSettings):
     kl_times_ratio: bool = option(True, "Objective", "Weight the KL term by the ratio.")
     mask_truncated: bool = option(False, "Objective", "Leave completions that hit the cap out of the loss.")
     resample: int = option(
-        0, "Objective", "More batches to draw, at most, to replace groups of equal rewards.", ge=0
+        0, "Objective", "Times that a step may draw more rows, to replace groups of equal rewards.", ge=0
     )
 
     # The defaults below are never used: the preset fills in whichever are not given.

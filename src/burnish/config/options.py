@@ -12,6 +12,8 @@ from burnish.errors import suggestion
 
 SECTIONS = ("Main", "Sampling", "Objective", "Optimisation", "Evaluation", "Data", "Saving", "Machine")
 
+LENGTHS = ("steps", "epochs", "minutes")
+
 
 def option(default: Any, section: str, description: str, **limits: Any) -> Any:
     """Declare a setting. A default of `...` makes it required."""
@@ -29,12 +31,15 @@ def flag(name: str) -> str:
 
 def override(values: Mapping[str, Any], changes: Mapping[str, Any], **more: Iterable[str]) -> dict[str, Any]:
     """Apply changes to settings. A new length, reward or task replaces what went with the old one."""
-    displaced = {"steps": ["epochs"], "epochs": ["steps"], "reward": ["reward_weights"], **more}
+    displaced = {"reward": ["reward_weights"], **more} | dict.fromkeys(LENGTHS, LENGTHS)
     displaced["task"] = ["data", "eval", "reward", "reward_weights"]
     changed = [
         name for name, value in changes.items() if name in displaced and value not in (None, values.get(name))
     ]
     dropped = {key for name in changed for key in displaced[name]}
+    # With any other setting, the same steps would take another time.
+    if any(value != values.get(name) for name, value in changes.items() if name != "out"):
+        dropped.add("pace")
     return {key: value for key, value in values.items() if key not in dropped} | dict(changes)
 
 

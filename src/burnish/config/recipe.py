@@ -52,7 +52,9 @@ class Recipe:
         """What was given, with these flags applied. Whatever followed from the old values is left out."""
         given = {name: value for name, value in self.values.items() if name not in self.derived}
         if self.is_of_a_run and "steps" in given:
-            given.pop("epochs", None)
+            given = {
+                name: value for name, value in given.items() if name not in ("epochs", "minutes", "pace")
+            }
         if self.format == 1 and self._keeps_a_rate_for_other_weights(changes):
             del given["lr"]
         return override(given, changes, preset=CHOICES)

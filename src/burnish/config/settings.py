@@ -1,11 +1,13 @@
 """The settings that every method has, and those that every sampling method has."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from burnish.config.options import (
+    LENGTHS,
     NamedSources,
     Numbers,
     Pairs,
@@ -19,12 +21,14 @@ from burnish.config.options import (
     option,
     override,
 )
+from burnish.config.pace import PACE
 from burnish.errors import InputError, suggestion
 
 TRACKERS = ("tensorboard", "wandb", "trackio")
+BUDGETS = ("token_budget", "cache_gb", "replay_gb")
 SETTLED = (
     *("steps", "lr", "eval_every", "best", "lora_rank", "lora_alpha", "max_new_tokens"),
-    *("device", "dtype", "token_budget", "cache_gb"),
+    *("device", "dtype", *BUDGETS),
 )
 """What a run works out at its start, from its model, its data and the machine."""
 REWARD_WORKERS = option(
@@ -54,6 +58,9 @@ class Settings(BaseModel):
     holdout: float = option(0.0, "Main", "Share of --data to hold out for evaluation.", ge=0, lt=1)
     steps: int | None = option(None, "Main", "Batches to train on. One epoch if unset.", gt=0)
     epochs: float | None = option(None, "Main", "The run's length in passes over the data.", gt=0)
+    minutes: float | None = option(
+        None, "Main", "The run's length in minutes of training steps.", gt=0, le=1_000_000
+    )
     batch_size: int = option(8, "Main", "Rows of data a step.", gt=0)
     lr: float | None = option(None, "Main", "Peak learning rate. By method and model size if unset.", ge=0)
     lora_rank: int | None = option(None, "Main", "Train a LoRA adapter of this rank, not all weights.", ge=0)
@@ -65,6 +72,7 @@ class Settings(BaseModel):
         "constant", "Optimisation", "After warm-up."
     )
     warmup_steps: int = option(0, "Optimisation", "Steps over which the rate rises from 0.", ge=0)
+    pace: str | None = option(None, "Optimisation", "How a run spent its --minutes, from its config.toml.")
     max_grad_norm: float = option(1.0, "Optimisation", "Gradient clipping; 0 turns it off.", ge=0)
     weight_decay: float = option(0.0, "Optimisation", "AdamW's decay, on matrices only.", ge=0)
     adam_beta1: float = option(0.9, "Optimisation", "AdamW's first-moment decay.", ge=0, lt=1)
@@ -130,8 +138,12 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _is_sound(self) -> Self:
-        if self.steps and self.epochs:
-            raise ValueError("Give --steps or --epochs, not both.")
+        if len(lengths := [flag(name) for name in LENGTHS if getattr(self, name)]) > 1:
+            raise ValueError(f"Give {lengths[0]} or {lengths[1]}, not both.")
+        if self.pace is not None and not (self.minutes and re.fullmatch(PACE, self.pace)):
+            raise ValueError(
+                "--pace is what a run with --minutes records. Drop it, or give both as recorded."
+            )
         if self.device_gb and not self.dry_run:
             raise ValueError("--device-gb only plans a run. Add --dry-run, or drop it to train here.")
         if self.device_gb and self.device not in ("auto", "cuda"):
@@ -175,6 +187,9 @@ class OnlineSettings(Settings):
     eval_temperature: float = option(0.0, "Evaluation", "0 takes the likeliest token.", ge=0)
     eval_samples: int = option(1, "Evaluation", "Completions for each held-out prompt.", gt=0)
 
+    replay_gb: float | None = option(
+        None, "Machine", "Memory in which a CPU keeps sampling's products for training; 0 keeps none.", ge=0
+    )
     reward_workers: int | None = REWARD_WORKERS
     reward_timeout: float | None = REWARD_TIMEOUT
 

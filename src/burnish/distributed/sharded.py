@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from burnish.distributed import processes
-from burnish.model.device import return_freed_memory
 from burnish.model.family import blocks_of
+from burnish.model.heap import return_freed_memory
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 

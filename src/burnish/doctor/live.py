@@ -24,7 +24,7 @@ class Watch:
     """
 
     def __init__(self, method: str | None = None, max_steps: int | None = None) -> None:
-        self._method, self._max_steps = method if method in SIGNS else None, max_steps or None
+        self._method, self.max_steps = method if method in SIGNS else None, max_steps
         self._table, self._next_look = Table(), 1
         self._suspected: set[str] = set()
         self._warned: set[str] = set()
@@ -47,5 +47,5 @@ class Watch:
 
     def _look(self) -> list[Finding]:
         series, _ = self._table.series()
-        log = Log(series, self._method or recognise(series), max_steps=self._max_steps)
+        log = Log(series, self._method or recognise(series), max_steps=self.max_steps or None)
         return apply_rules(Signals(log))[0] if log.last_step >= FIRST_STEP else []

@@ -14,7 +14,10 @@ from burnish.display.text import figure, inert
 from burnish.runlog.log import MEASURE_CHANGED
 
 ALWAYS_LISTED = ("data", "steps", "batch_size", "lr", "dtype", "preset")
-NEVER_LISTED = ("out", "model", "device", "token_budget", "cache_gb", "eval_every", "track", "versions")
+NEVER_LISTED = (
+    *("out", "model", "device", "eval_every", "track", "versions"),
+    *("token_budget", "cache_gb", "replay_gb", "pace"),
+)
 # Absolute paths, also inside a spec such as model:/a/b. What is left is the last part.
 _FOLDERS = re.compile(r"(?:^|(?<=:))(?:[A-Za-z]:)?[/\\](?:[^:]*[/\\])?")
 _MAIN_MEASURES = ("reward", "loss", "accuracy", "reverse_kl")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from burnish.config.target import Sampled, Target
 from burnish.distributed import processes
 from burnish.model import hub
-from burnish.model.device import keep_freed_memory
 from burnish.model.digests import require_same_weights
+from burnish.model.heap import keep_freed_memory
 from burnish.runtime.memory import Footprint
 from burnish.runtime.models import Models
 from burnish.runtime.runtime import Runtime

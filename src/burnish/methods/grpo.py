@@ -1,5 +1,6 @@
 """GRPO (Shao et al., 2024), with the choices that DAPO, Dr. GRPO, GSPO and CISPO make differently."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
@@ -23,15 +24,18 @@ class GRPOMethod(OnlineMethod[GRPO]):
     def needs(self) -> Needs:
         return replace(super().needs, reference=bool(self.settings.kl_coef))
 
-    def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
+    def gather(self, draw: Callable[..., list[Group]]) -> list[Group]:
         groups = self.roll_out(draw())
         wanted = len(groups)
         # DAPO's dynamic sampling: a group of equal rewards makes way for one that carries signal.
         for _ in range(self.settings.resample):
-            if sum(map(self._carries_signal, groups)) >= wanted or not (more := draw()):
+            useful = sum(map(self._carries_signal, groups))
+            # As many as should make up the lack, at the share of useful groups that the step has seen.
+            count = min(math.ceil((wanted - useful) * (len(groups) + 1) / (useful + 1)), wanted)
+            if count <= 0 or not (more := draw(count)):
                 break
             groups = sorted(groups + self.roll_out(more), key=self._carries_signal, reverse=True)
-        return self.collect(groups[:wanted])
+        return self.collect(groups[: max(wanted, sum(map(self._carries_signal, groups)))])
 
     def collect(self, groups: list[Group]) -> list[Group]:
         assign_group_advantages(groups, self.settings.advantage_scale)

@@ -37,7 +37,7 @@ class PPOMethod(RLHFMethod[PPO]):
             self.value_head = models.module("value_head", head, VALUE_HEAD_LR if lr is None else lr)
 
     def logps_and_values(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        states = self.policy.backbone.states(batch)
+        states = self.policy.states(batch)
         values = self.critic.values(batch) if self.critic else self.value_head(states.float())[:, 0]
         return self.policy.logps(batch, states=states), values
 

@@ -13,6 +13,7 @@ from burnish.model import family
 from burnish.model.attention import HOOK, Plan
 from burnish.model.packing import lay_out
 from burnish.model.recompute import recomputing
+from burnish.model.replay import Replay
 from burnish.model.tree import TreePlan
 
 log = logging.getLogger("burnish")
@@ -83,16 +84,17 @@ class Backbone:
         )
         return outputs[0].squeeze(0)
 
-    def states(self, batch: Batch) -> Tensor:
+    def states(self, batch: Batch, replay: Replay | None = None) -> Tensor:
         """The state that predicts each trainable token: [tokens, features]."""
         with self.autocast():
             if self.packs(longest_sequence(batch.groups)):
-                return self._packed(batch)
+                return self._packed(batch, replay)
             return self.padded(batch)
 
-    def _packed(self, batch: Batch) -> Tensor:
+    def _packed(self, batch: Batch, replay: Replay | None = None) -> Tensor:
         tree, places = lay_out(batch.groups)
-        with recomputing(self.body, len(tree.ids), batch.token_budget):
+        replaying = replay.body(tree) if replay else contextlib.nullcontext()
+        with replaying, recomputing(self.body, len(tree.ids), batch.token_budget):
             states = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
         return states.index_select(0, torch.tensor(places, device=self.device))
 

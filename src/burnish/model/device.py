@@ -1,8 +1,6 @@
 """Picks the device and the precision."""
 
 import contextlib
-import ctypes
-import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -79,21 +77,6 @@ def pick_dtype(name: str, device: torch.device) -> str:
         return name
     native_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if native_bfloat16 else "float32"
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what loading threads have freed, and the holes that gathered weights leave."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def keep_freed_memory() -> None:
-    """Tell glibc to reuse freed memory. By default it maps each large tensor afresh and faults it in."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)
 
 
 def is_out_of_memory(error: Exception) -> bool:

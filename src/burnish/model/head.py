@@ -26,6 +26,9 @@ Reduction = Callable[[Tensor, slice], Tensor]
 Training is fastest if only the first value of a row gets a gradient.
 """
 
+Recall = Callable[[slice, Tensor, Tensor, Tensor | None], Tensor | None]
+"""Given a slice of the tokens, their states, the weight and the bias: their products, if it has them."""
+
 
 class Head:
     """States to logits. With no `projection`, the states are the logits already."""
@@ -68,7 +71,7 @@ class Head:
             for layer, weight in frozen.items():
                 layer.weight = weight
 
-    def reduce(self, states: Tensor, reduction: Reduction) -> Tensor:
+    def reduce(self, states: Tensor, reduction: Reduction, recall: Recall | None = None) -> Tensor:
         """`reduction` of every token's logits, differentiable."""
         if self.projection is None:
             return reduction(self._finish(states), slice(0, len(states)))
@@ -82,7 +85,7 @@ class Head:
         kept = (
             KEPT_LOGITS if torch.is_grad_enabled() and (states.requires_grad or weight.requires_grad) else 0
         )
-        return _Chunked.apply(states, weight, bias, from_products, kept)  # type: ignore[no-untyped-call]
+        return _Chunked.apply(states, weight, bias, from_products, kept, recall)  # type: ignore[no-untyped-call]
 
     def _reduce_adapted(self, states: Tensor, reduction: Reduction) -> Tensor:
         def of_chunk(chunk: Tensor, start: int) -> Tensor:
@@ -102,7 +105,13 @@ class Head:
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, reduction: Reduction, kept: int
+        ctx: Any,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        reduction: Reduction,
+        kept: int,
+        recall: Recall | None,
     ) -> Tensor:
         device = states.device.type
         ctx.save_for_backward(states, weight, bias)
@@ -110,7 +119,8 @@ class _Chunked(torch.autograd.Function):
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         ctx.slopes, results, weight = {}, [], _narrowed(weight)
         for part in _chunks(states, len(weight)):
-            products = linear(states[part], weight, bias)
+            products = recall(part, states[part], weight, bias) if recall else None
+            products = linear(states[part], weight, bias) if products is None else products
             # One pass gives the first value and its slope, which the backward pass need only scale.
             keep = min(part.stop, len(states)) * len(weight) <= kept
             results += _reduce(reduction, products, part.start, _first_only if keep else None)
@@ -119,7 +129,7 @@ class _Chunked(torch.autograd.Function):
         return torch.cat(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias = ctx.saved_tensors
         states_grad = torch.empty_like(states)
         so_far = gradient_so_far(weight)
@@ -141,7 +151,7 @@ class _Chunked(torch.autograd.Function):
                     matmul(products_grad.T, states[part], out=weight_grad)
                 if bias_grad is not None:
                     bias_grad += products_grad.sum(0)
-        return states_grad, weight_grad if so_far is None else None, bias_grad, None, None
+        return states_grad, weight_grad if so_far is None else None, bias_grad, None, None, None
 
 
 def _is_recast(weight: Tensor) -> bool:

@@ -12,6 +12,7 @@ from burnish.groups import Batch
 from burnish.model.backbone import Backbone, agree
 from burnish.model.head import Head, Reduction, restricted
 from burnish.model.kernel import accelerate, token_logps
+from burnish.model.replay import Replay
 from burnish.model.vocabulary import has_adapter
 
 Context = Callable[[], contextlib.AbstractContextManager[None]]
@@ -28,6 +29,8 @@ class LanguageModel:
         is_linear = isinstance(projection, nn.Linear) or has_adapter(projection)
         self.head = Head(projection if is_linear else None, self.backbone.config)
         self._context: Context = contextlib.nullcontext
+        self.replay: Replay | None = None
+        """What the sampler has computed with the weights as they are."""
         if self._head_is_separable():
             self.backbone.admit()
         else:
@@ -41,8 +44,12 @@ class LanguageModel:
     def within(self, context: Context) -> Self:
         """A view that scores inside `context`, such as one that turns the adapter off."""
         view = copy.copy(self)
-        view._context = context
+        view._context, view.replay = context, None
         return view
+
+    def keep_products(self, budget_bytes: float) -> None:
+        """From now on, so much memory may hold what sampling computes. Forget it before a weight changes."""
+        self.replay = Replay(self.backbone.body, self.head.projection, budget_bytes) if budget_bytes else None
 
     def share_vocabulary(self, other: "LanguageModel") -> None:
         """Have both models leave out the padding that only one of their vocabularies has."""
@@ -51,20 +58,47 @@ class LanguageModel:
     def logps(self, batch: Batch, temperature: float | None = None, states: Tensor | None = None) -> Tensor:
         """The log-probability of each trainable token, under the distribution that it was sampled from."""
         support, temperature = batch.support, temperature or batch.temperature
+        firsts = [place for place, original in enumerate(batch.originals) if place == original]
+        targets = batch.targets
 
         def of_targets(logits: Tensor, tokens: slice) -> Tensor:
-            return token_logps(
-                restricted(logits, support and support[tokens]), batch.targets[tokens], temperature
-            )
+            return token_logps(restricted(logits, support and support[tokens]), targets[tokens], temperature)
 
-        return self.reduce(batch, of_targets, states)
+        if support or len(firsts) == len(targets):
+            return self.reduce(batch, of_targets, states)
+        # Completions that start alike go through the head once, and autograd sums their gradients.
+        targets = targets.index_select(0, batch.tensor(firsts))
+        places = {first: place for place, first in enumerate(firsts)}
+        copies = batch.tensor([places[each] for each in batch.originals])
+        return self._reduce(batch, of_targets, states, firsts).index_select(0, copies)
 
     def reduce(self, batch: Batch, reduction: Reduction, states: Tensor | None = None) -> Tensor:
         """`reduction` of the logits before each trainable token. Pass `states` if they are at hand."""
+        return self._reduce(batch, reduction, states, None)
+
+    def states(self, batch: Batch) -> Tensor:
+        """The state that predicts each trainable token."""
+        if self.replay:
+            self.replay.find(batch)
         with self._context():
-            states = self.backbone.states(batch) if states is None else states
+            return self.backbone.states(batch, self.replay)
+
+    def _reduce(
+        self, batch: Batch, reduction: Reduction, states: Tensor | None, only: list[int] | None
+    ) -> Tensor:
+        # States that the caller gives need not be those that the sampler had.
+        replay, recall = self.replay if states is None else None, None
+        if replay:
+            slots = replay.find(batch)[slice(None) if only is None else only]
+
+            def recall(tokens: slice, *inputs: Any) -> Tensor | None:
+                return replay.logits(slots[tokens], *inputs)
+
+        with self._context():
+            states = self.backbone.states(batch, replay) if states is None else states
+            states = states if only is None else states.index_select(0, batch.tensor(only))
             with self.backbone.autocast():
-                return self.head.reduce(states, reduction)
+                return self.head.reduce(states, reduction, recall)
 
     @torch.no_grad()
     def _head_is_separable(self) -> bool:

@@ -1,5 +1,6 @@
 """Splits groups into micro-batches under a token budget, and lays each out with its prefixes shared."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -31,18 +32,25 @@ def _grow_branches(tree: Tree, prompt: Path, branches: list[list[int]]) -> list[
     return [paths[tuple(branch)] for branch in branches]
 
 
+def _branch_tokens(group: Group) -> int:
+    """Those that the group's branches take in a tree."""
+    branches = sorted([group.prompt[-1], *completion.ids[:-1]] for completion in group.completions)
+    return sum(len(each) - shared_length(last, each) for last, each in itertools.pairwise([[], *branches]))
+
+
 def micro_batches(groups: list[Group], budget: int, *, whole_groups: bool, padded: bool) -> list[list[Group]]:
     """Fill micro-batches in order. What cannot be split and is over the budget goes alone."""
     if not groups:
         return []
     shared = shared_length(*(group.prompt[:-1] for group in groups))
 
+    branch_tokens = functools.cache(_branch_tokens)
+
     def cost(batch: list[Group]) -> int:
         if padded:
             lengths = [len(group.prompt) + len(each.ids) for group in batch for each in group.completions]
             return max(lengths) * len(lengths)
-        branches = sum(len(each.ids) for group in batch for each in group.completions)
-        return shared + sum(len(group.prompt) - 1 - shared for group in batch) + branches
+        return shared + sum(len(group.prompt) - 1 - shared + branch_tokens(group) for group in batch)
 
     def pieces(group: Group) -> Iterator[Group]:
         # Every piece computes the prompt again, so a long one gets as many tokens of branches. Activation

@@ -20,8 +20,9 @@ class Size:
     """The weights of the linear layers below the head."""
     layer_edges: int
     """The inputs and outputs of those layers. An adapter has its rank times as many weights."""
+    layer_outputs: int
     expert_edges: int
-    """The same of each of a mixture's fused experts, which an adapter has weights for too."""
+    """The inputs and outputs of each of a mixture's fused experts, which an adapter has weights for too."""
     cached: int
     """A token's keys and values."""
     kept: int
@@ -42,7 +43,8 @@ class Size:
         )
         with hub.reading(name, "config"), torch.device("meta"):
             model = auto_class.from_config(whole, trust_remote_code=trust_remote_code)
-        linear = [each.weight for each in model.base_model.modules() if isinstance(each, nn.Linear | Conv1D)]
+        modules = [each for each in model.base_model.modules() if isinstance(each, nn.Linear | Conv1D)]
+        linear = [each.weight if isinstance(each, nn.Linear) else each.weight.T for each in modules]
         blocks = family.blocks_of(model)
         parameters = _count(model)
         vocabulary, width = model.get_input_embeddings().weight.shape
@@ -51,6 +53,7 @@ class Size:
             parameters=parameters,
             in_layers=sum(each.numel() for each in linear),
             layer_edges=sum(sum(each.shape) for each in linear),
+            layer_outputs=sum(map(len, linear)),
             expert_edges=sum(
                 len(each) * sum(each.shape[1:]) for each in adapters.fused_experts(model).values()
             ),

@@ -1,5 +1,6 @@
 """Lays sequences that share prefixes out as one row of tokens, and attends over them with no padding."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from burnish.model import varlen
 from burnish.model.attention import Scoring, additive_mask
+from burnish.model.kernel import attend_tree, spans_of, takes_tree
 
 # Short siblings share one attention call, where a masked-out score costs less than another call.
 MERGED_QUERIES = 128
@@ -83,6 +85,14 @@ class Tree:
             joined.append((list(path), own + joined.pop()[1] if goes_on else own))
         return joined
 
+    def parents(self) -> list[int]:
+        """The place before each place, cached ones included, or -1 where a sequence starts."""
+        parents = [-1] * (self.cached + len(self.ids))
+        for path, _ in self.runs():
+            for parent, place in itertools.pairwise(path):
+                parents[place] = parent
+        return parents
+
 
 class TreePlan:
     """Each token attends to the path that leads to it. Differentiable throughout."""
@@ -91,9 +101,15 @@ class TreePlan:
         self._tree, self._device = tree, device
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if scoring.is_plain and takes_tree(query, key, value):
+            return attend_tree(query, key, value, self._spans, scoring.scale, scoring.window)
         if varlen.takes(query, key, value, scoring) and self._sequences:
             return self._sequences.attend(query, key, value, scoring)
         return self._masked.attend(query, key, value, scoring)
+
+    @cached_property
+    def _spans(self) -> Tensor:
+        return spans_of(self._tree.parents())
 
     @cached_property
     def _sequences(self) -> varlen.Sequences | None:

@@ -11,6 +11,7 @@ from burnish.groups import Completion
 from burnish.model.family import declared_end_ids
 from burnish.model.language_model import LanguageModel
 from burnish.rollout.draft import Draft, Ending, Request, Sampling
+from burnish.rollout.keeping import Keeper
 from burnish.rollout.padded import generate_padded
 from burnish.rollout.replaying import Trust
 from burnish.rollout.rollout import Rollout
@@ -49,8 +50,13 @@ class Engine:
     def held_bytes(self) -> int:
         return self.held_tokens * self._token_bytes if self.usage else 0
 
-    def generate(self, requests: list[Request], sampling: Sampling) -> list[list[Completion]]:
-        """Each request's completions. They do not depend on the other requests or on the budgets."""
+    def generate(
+        self, requests: list[Request], sampling: Sampling, *, to_train: bool = False
+    ) -> list[list[Completion]]:
+        """Each request's completions. They do not depend on the other requests or on the budgets.
+
+        If they are `to_train`, the model's `replay` keeps what it can of their computation.
+        """
         if not requests:
             return []
         if not self._packs(requests, sampling):
@@ -58,14 +64,14 @@ class Engine:
             with self._sampling():
                 generate_padded(self.model, groups, sampling)
             return [[draft.completion(sampling.temperature) for draft in group] for group in groups]
-        with self.rollout(requests, sampling) as rollout:
+        with self.rollout(requests, sampling, to_train=to_train) as rollout:
             while not rollout.finished:
                 rollout.step()
         return rollout.completions()
 
     @contextlib.contextmanager
     def rollout(
-        self, requests: list[Request], sampling: Sampling, *, pausing: bool = False
+        self, requests: list[Request], sampling: Sampling, *, pausing: bool = False, to_train: bool = False
     ) -> Iterator[Rollout]:
         """`generate`, for the caller to step through. Meanwhile gradients are off, and no weight may change.
 
@@ -79,6 +85,7 @@ class Engine:
                 self._drafts(requests, sampling),
                 sampling,
                 self._trust,
+                Keeper(self.model.replay if to_train else None),
                 cache_tokens=self._cache_bytes // self._token_bytes,
                 token_budget=self._token_budget,
                 pausing=pausing,

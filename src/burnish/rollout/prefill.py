@@ -10,15 +10,17 @@ from torch import Tensor
 from burnish.model.attention import Scoring
 from burnish.model.backbone import Backbone
 from burnish.model.tree import Tree, TreePlan
+from burnish.rollout.keeping import Keeper
 from burnish.rollout.scheduler import Fill
 from burnish.rollout.store import Store
 
 
-def prefill(backbone: Backbone, store: Store, fills: list[Fill], token_budget: int) -> None:
+def prefill(backbone: Backbone, store: Store, fills: list[Fill], token_budget: int, keeper: Keeper) -> None:
     """No fill's context may be written by another."""
     for together in _passes(fills, token_budget):
         plan = PrefillPlan(store, together, backbone.device)
-        backbone.run(backbone.inputs(plan.tree.ids, plan.tree.positions), plan)
+        with keeper.prefilling(together):
+            backbone.run(backbone.inputs(plan.tree.ids, plan.tree.positions), plan)
 
 
 def _passes(fills: list[Fill], token_budget: int) -> Iterator[list[Fill]]:
@@ -39,9 +41,8 @@ def _pieces(fill: Fill, length: int) -> Iterator[Fill]:
     copies = len(fill.slots) - len(fill.ids)
     for start in range(0, len(fill.ids), length):
         slots = fill.slots[copies + start if start else 0 : copies + start + length]
-        yield Fill(
-            fill.context + fill.slots[copies : copies + start], fill.ids[start : start + length], slots
-        )
+        context = fill.context + fill.slots[copies : copies + start]
+        yield Fill(context, fill.ids[start : start + length], slots, fill.before + fill.ids[:start])
 
 
 class PrefillPlan:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from burnish.groups import Completion
 from burnish.model.language_model import LanguageModel
 from burnish.rollout.draft import Draft, Sampling
+from burnish.rollout.keeping import Keeper
 from burnish.rollout.prefill import prefill
 from burnish.rollout.replaying import Trust
 from burnish.rollout.sampler import extend_drafts
@@ -12,6 +13,7 @@ from burnish.rollout.scheduler import Row, Scheduler
 from burnish.rollout.seating import Seating
 from burnish.rollout.stepper import Stepper
 from burnish.rollout.store import Store
+from burnish.rollout.twins import Twins
 
 
 class Rollout:
@@ -23,6 +25,7 @@ class Rollout:
         drafts: list[list[Draft]],
         sampling: Sampling,
         trust: Trust,
+        keeper: Keeper,
         *,
         cache_tokens: int,
         token_budget: int,
@@ -42,7 +45,8 @@ class Rollout:
         self._seating = Seating(self._scheduler.widest_table)
         self._stepper = Stepper(model.backbone, self._store, self._seating, trust)
         self._paused: dict[Draft, Row[Draft]] = {}
-        prefill(model.backbone, self._store, [self._scheduler.trunk()], token_budget)
+        self._keeper = keeper
+        prefill(model.backbone, self._store, [self._scheduler.trunk()], token_budget, keeper)
 
     @property
     def finished(self) -> bool:
@@ -59,11 +63,18 @@ class Rollout:
             return []
         for fills in self._scheduler.schedule():
             if fills:
-                prefill(self._model.backbone, self._store, fills, self._token_budget)
+                prefill(self._model.backbone, self._store, fills, self._token_budget, self._keeper)
         rows = self._scheduler.running
-        self._seating.seat(rows)
-        logits = self._model.head.logits(self._stepper.states())
-        extend_drafts([row.draft for row in rows], logits, self._sampling)
+        # A GPU's step takes as long for a few rows as for many, and copying pages would only add to it.
+        twins = Twins(rows) if self._model.backbone.device.type == "cpu" else None
+        seated = twins.seated if twins else rows
+        self._seating.seat(seated)
+        with self._keeper.decoding([row.draft for row in seated]):
+            logits = self._model.head.logits(self._stepper.states())
+        seats = twins.seats if twins and len(seated) < len(rows) else None
+        extend_drafts([row.draft for row in rows], logits, self._sampling, seats)
+        if twins and seats:
+            self._store.copy_pages(twins.pages_to_copy(self._pausing))
         paused = []
         for row in [row for row in rows if row.draft.done]:
             if self._pausing and row.draft.ended:

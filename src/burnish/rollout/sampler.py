@@ -14,25 +14,31 @@ BLOCK = 256
 FIRST_CANDIDATES = 256
 
 
-def extend_drafts(drafts: list[Draft], logits: Tensor, sampling: Sampling) -> None:
-    """Give each draft one more token, with its log-probability and the full vocabulary's entropy."""
+def extend_drafts(
+    drafts: list[Draft], logits: Tensor, sampling: Sampling, seats: list[int] | None = None
+) -> None:
+    """Give each draft one more token, with its log-probability and the full vocabulary's entropy.
+
+    If some drafts share a row of the logits, `seats` has the row of each.
+    """
+    rows = None if seats is None else torch.tensor(seats, device=logits.device)
     softmax = Softmax(logits, sampling.temperature or 1.0)
     # Asked for first, so that a device has work while the host draws the noise.
-    entropies = softmax.entropies()[:, None]
+    entropies = _for_each(softmax.entropies()[:, None], rows)
     support: list[Tensor] = []
     if sampling.temperature == 0:
-        tokens = logits.argmax(-1, keepdim=True)
-        chosen = softmax.logps(tokens)
+        tokens = _for_each(logits.argmax(-1, keepdim=True), rows)
+        chosen = softmax.logps(tokens, rows)
     elif sampling.top_k is None and sampling.top_p == 1:
-        tokens = _draw(softmax.probabilities(), drafts)
-        chosen = softmax.logps(tokens)
+        tokens = _draw(softmax.probabilities(), drafts, rows)
+        chosen = softmax.logps(tokens, rows)
     else:
         probs = softmax.probabilities()
         candidates, kept = _likeliest(probs, sampling.top_k, sampling.top_p)
         kept_probs = probs.gather(1, candidates) * kept
-        tokens = _draw(torch.zeros_like(probs).scatter_(1, candidates, kept_probs), drafts)
-        chosen = softmax.logps(tokens) - kept_probs.sum(-1, keepdim=True).log()
-        support = [candidates.where(kept, -1).float()]
+        tokens = _draw(torch.zeros_like(probs).scatter_(1, candidates, kept_probs), drafts, rows)
+        chosen = softmax.logps(tokens, rows) - _for_each(kept_probs.sum(-1, keepdim=True).log(), rows)
+        support = [_for_each(candidates.where(kept, -1).float(), rows)]
     # Each read waits for the device, so all goes in one. float32 holds any id below 2**24 exactly.
     read = torch.cat([tokens.float(), chosen, entropies, *support], 1).cpu().numpy()
     if np.isnan(read[:, 1]).any():
@@ -44,13 +50,17 @@ def extend_drafts(drafts: list[Draft], logits: Tensor, sampling: Sampling) -> No
         draft.extend(int(token), logp, entropy, ids)
 
 
+def _for_each(values: Tensor, rows: Tensor | None) -> Tensor:
+    return values if rows is None else values[rows]
+
+
 def _supports(candidates: NDArray[np.float32]) -> list[Tensor]:
     """Each row's ids that are not negative."""
     kept = candidates >= 0
     return list(torch.from_numpy(candidates[kept].astype(np.int32)).split(kept.sum(1).tolist()))
 
 
-def _draw(weights: Tensor, drafts: list[Draft]) -> Tensor:
+def _draw(weights: Tensor, drafts: list[Draft], rows: Tensor | None) -> Tensor:
     """Sample each row in proportion to `weights`: first a block of the vocabulary, then a token in it.
 
     Each stage is an exponential race. Unlike a cumulative sum, a race is almost never turned by rounding,
@@ -58,11 +68,14 @@ def _draw(weights: Tensor, drafts: list[Draft]) -> Tensor:
     """
     if spare := -weights.shape[1] % BLOCK:
         weights = pad(weights, (0, spare))
-    blocks = weights.view(len(drafts), -1, BLOCK)
+    blocks = weights.view(len(weights), -1, BLOCK)
     noise = np.stack([draft.noise.standard_exponential(blocks.shape[1] + BLOCK) for draft in drafts])
     block_noise, token_noise = torch.from_numpy(noise).to(weights).split([blocks.shape[1], BLOCK], dim=1)
-    block = (blocks.sum(-1) / block_noise).argmax(-1, keepdim=True)
-    inside = blocks.gather(1, block[..., None].expand(-1, 1, BLOCK))[:, 0]
+    block = (_for_each(blocks.sum(-1), rows) / block_noise).argmax(-1, keepdim=True)
+    if rows is None:
+        inside = blocks.gather(1, block[..., None].expand(-1, 1, BLOCK))[:, 0]
+    else:
+        inside = blocks[rows, block[:, 0]]
     return block * BLOCK + (inside / token_noise).argmax(-1, keepdim=True)
 
 

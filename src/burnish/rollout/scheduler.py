@@ -56,6 +56,8 @@ class Fill:
     ids: list[int]
     slots: list[int]
     """Where the keys go. Any more than there are ids come first, and get copies of the context's last."""
+    before: list[int]
+    """The ids of the context."""
 
 
 @dataclass(eq=False)
@@ -126,7 +128,7 @@ class Scheduler(Generic[D]):
 
     def trunk(self) -> Fill:
         """The prefix that all prompts have. It is to be prefilled first, and stays."""
-        return Fill([], self._trunk, self._slots(self._trunk_pages, 0, len(self._trunk)))
+        return Fill([], self._trunk, self._slots(self._trunk_pages, 0, len(self._trunk)), [])
 
     def schedule(self) -> tuple[list[Fill], list[Fill]]:
         """Give every row in `running` room for a token. Returns the prompts, then the rows, to prefill."""
@@ -246,12 +248,13 @@ class Scheduler(Generic[D]):
             self.usage.recomputed_tokens += len(ids)
         prompt.was_computed = True
         slots = self._slots(prompt.pages, 0, len(prompt.ids) - len(prompt.shared) * self._page)
-        return [Fill(self.trunk().slots, ids, slots)] if ids else []
+        return [Fill(self.trunk().slots, ids, slots, self._trunk)] if ids else []
 
     def _fill(self, row: Row[D]) -> Fill:
         context = self._slots(row.table, 0, len(row.prompt.ids)) + self._slots(row.pages, 0, row.cached)
         ids = [row.draft.prompt[-1], *row.draft.ids[:-1]]
-        return Fill(context, ids[row.cached :], self._slots(row.pages, row.cached, len(ids)))
+        slots = self._slots(row.pages, row.cached, len(ids))
+        return Fill(context, ids[row.cached :], slots, row.prompt.ids + ids[: row.cached])
 
     def _free_idle_pages(self, needed: Prompt) -> bool:
         """Those of one prompt or one row that no running row reads, if there is one."""

@@ -1,5 +1,6 @@
 """The pages that hold keys and values."""
 
+import torch
 from torch import Tensor
 
 from burnish.model.attention import Scoring
@@ -24,6 +25,13 @@ class Store:
             )
             self._layers.append((keys, values))
         return self._layers[index]
+
+    def copy_pages(self, pairs: list[tuple[int, int]]) -> None:
+        """From the first of each pair to the second, in every layer."""
+        if pairs:
+            sources, targets = torch.tensor(pairs, device=self._layers[0][0].device).T
+            for stored in (each for layer in self._layers for each in layer):
+                stored.index_copy_(0, targets, stored.index_select(0, sources))
 
 
 class SizePlan:

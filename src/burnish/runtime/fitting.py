@@ -42,10 +42,11 @@ def shortfall(footprint: Footprint, processes: int) -> str | None:
     """None if the run fits. Otherwise the changes that would make it."""
     if footprint.fits():
         return None
-    lean = replace(footprint, token_budget=FEWEST_TOKENS, cache_gb=LEAST_CACHE_GB)
+    lean = replace(footprint, token_budget=FEWEST_TOKENS, cache_gb=LEAST_CACHE_GB, replay_gb=0.0)
     if lean.fits():
-        suited = min(footprint.with_budgets(), lean, key=lambda each: not each.fits())
-        changes = {f"--token-budget {suited.token_budget} --cache-gb {suited.cache_gb:g}": suited}
+        suited = min(lean.with_budgets(), lean, key=lambda each: not each.fits())
+        flags = f"--token-budget {suited.token_budget} --cache-gb {suited.cache_gb:g}"
+        changes = {f"{flags} --replay-gb 0" if footprint.replay_gb else flags: suited}
     else:
         changes = {}
         if not footprint.lora_rank:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from burnish import launcher
-from burnish.config.settings import Settings
+from burnish.config.settings import OnlineSettings, Settings
 from burnish.model import head
 from burnish.model.device import total_memory
 from burnish.model.kernel import kernel_name, pieces
@@ -22,9 +22,12 @@ USABLE_SHARE = 0.85
 # Larger micro-batches are no faster a token.
 CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
+# Sampling's products get at most this many times the weights' memory, about 1,600 tokens of a 135M model.
+REPLAY_WEIGHTS = 2.5
 # How much more transformers' own norms and activations keep, by the bytes of a number, as counted on Qwen3.
 UNFUSED_FACTORS = {2: 1.6, 4: 1.25}
-# float32 attends in masked calls, which keep about this many more copies of each key and value.
+# Without the C kernel, float32 attends in masked calls, which keep about this many more copies
+# of each key and value.
 MASKED_COPIES = 3
 
 
@@ -48,6 +51,7 @@ class Footprint:
     is_trained: bool = True
     token_budget: int = 0
     cache_gb: float = 0.0
+    replay_gb: float = 0.0
     step_tokens: float = math.inf
     """Those that one process trains on in a step."""
     longest: float = 0
@@ -83,11 +87,19 @@ class Footprint:
             is_fused=has_c_kernel or pieces.is_offered(device),
             **use,
         ).with_budgets()
-        return replace(
+        footprint = replace(
             footprint,
             token_budget=settings.token_budget or footprint.token_budget,
             cache_gb=settings.cache_gb or footprint.cache_gb,
         )
+        can_replay = has_c_kernel and footprint.is_trained and footprint.shards == 1
+        if not (can_replay and isinstance(settings, OnlineSettings)):
+            return footprint
+        spare = min(
+            USABLE_SHARE * footprint.total - footprint.peak(), REPLAY_WEIGHTS * 4 * footprint._parameters
+        )
+        suited = float(f"{max(spare, 0) / GB:.3g}")
+        return replace(footprint, replay_gb=suited if settings.replay_gb is None else settings.replay_gb)
 
     def standing(self) -> dict[str, float]:
         has_copy = self.has_reference and not self.lora_rank
@@ -100,6 +112,7 @@ class Footprint:
             "optimiser": 8 * self._trainable / self.shards,
             "frozen models": sum(map(self._frozen_bytes, frozen))
             + sum(4 * e.parameters - (4 - self.number_bytes) * e.in_layers for e in self.rewards),
+            "sampling's products": min(self.replay_gb * GB, self.sampled_tokens * self._replayed_token_bytes),
             "runtime": RUNTIME,
         }
 
@@ -147,6 +160,10 @@ class Footprint:
         return self.number_bytes * self.trained[0].cached
 
     @property
+    def _replayed_token_bytes(self) -> int:
+        return 4 * (self.trained[0].layer_outputs + self.trained[0].vocabulary)
+
+    @property
     def _parameters(self) -> int:
         return sum(each.parameters for each in self.trained)
 
@@ -169,7 +186,7 @@ class Footprint:
     def token_bytes(self) -> float:
         """What the backward pass keeps of a token. Each block keeps the residual stream twice, in float32."""
         fused = sum(self.number_bytes * each.kept + 8 * each.width * each.layers for each in self.trained)
-        if self.number_bytes == 4:
+        if self.number_bytes == 4 and not (self.on_cpu and self.is_fused):
             fused += sum(4 * MASKED_COPIES * each.cached for each in self.trained)
         return fused if self.is_fused else fused * UNFUSED_FACTORS[self.number_bytes]
 

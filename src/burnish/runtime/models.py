@@ -16,7 +16,8 @@ from burnish.data import Renderer
 from burnish.distributed import processes
 from burnish.model import adapters, hub, vocabulary
 from burnish.model.backbone import Backbone
-from burnish.model.device import narrow_frozen_layers, return_freed_memory
+from burnish.model.device import narrow_frozen_layers
+from burnish.model.heap import return_freed_memory
 from burnish.model.kernel import compact
 from burnish.model.language_model import LanguageModel
 from burnish.model.scorer import Scorer

@@ -42,6 +42,8 @@ S = TypeVar("S", bound=Settings)
 T = TypeVar("T")
 
 SMALLEST_BUDGET = 32
+# A pass without gradients holds one layer's activations, and each reads or widens all the weights.
+FORWARD_ONLY_FACTOR = 4
 
 
 class Timer:
@@ -86,6 +88,12 @@ class Runtime(Generic[S]):
         self.context = context
         self.rewards = _rewards_of(settings)
         self.metrics, self.timer, self.state = Metrics(), Timer(), TrainerState()
+        self.rounds_alike = True
+        """Whether passes with and without gradients must round alike, which rules out two short cuts.
+
+        So it is until a policy first parts from the model that it is compared with. Rounding alone would
+        give a run with nothing to learn a gradient, which Adam would blow up and the doctor take for life.
+        """
         self._sharing = Sharing(self.metrics)
         self._on_smaller_budgets: Callable[[], None] = lambda: None
 
@@ -121,13 +129,15 @@ class Runtime(Generic[S]):
 
     def agree_on(self, fingerprints: dict[str, str], footprint: Footprint) -> None:
         """Every process reads the data itself. All must have read the same, and take the least budgets."""
-        own = fingerprints, footprint.token_budget, footprint.cache_gb
-        read, token_budgets, caches = zip(*processes.gather(lambda: own), strict=True)
+        own = fingerprints, footprint.token_budget, footprint.cache_gb, footprint.replay_gb
+        read, token_budgets, caches, replays = zip(*processes.gather(lambda: own), strict=True)
         if other := next((rank for rank, each in enumerate(read) if each != read[0]), None):
             raise InputError(
                 f"Process {other} has other data than process 0. Give every machine the same files."
             )
         self.settle(token_budget=min(token_budgets), cache_gb=min(caches))
+        if isinstance(self.settings, OnlineSettings):
+            self.settle(replay_gb=min(replays))
 
     @contextlib.contextmanager
     def loaded(self, load: Callable[[Models], None], checkpoint: Path | None = None) -> Iterator[Models]:
@@ -140,6 +150,7 @@ class Runtime(Generic[S]):
             models.shard()
             if self_check.is_needed(models.device):
                 processes.gather(lambda: self._check(models))
+            self._budget_replay()
             yield models
 
     @contextlib.contextmanager
@@ -171,6 +182,8 @@ class Runtime(Generic[S]):
         backbone, budget = self.model.backbone, self.settings.token_budget
         assert budget
         padded = not backbone.packs(longest_sequence(groups))
+        if backbone.device.type == "cpu" and not (torch.is_grad_enabled() or padded or self.rounds_alike):
+            budget *= FORWARD_ONLY_FACTOR
         for part in micro_batches(groups, budget, whole_groups=whole_groups, padded=padded):
             yield Batch(part, backbone.device, budget)
 
@@ -190,6 +203,15 @@ class Runtime(Generic[S]):
         """
         make_room = None if in_step else partial(self._halve_a_budget, is_sampling=tokens_to_come > 0)
         return self._sharing.run(groups, work, tokens_to_come, make_room)
+
+    def forget_products(self) -> None:
+        """Those that sampling has kept, which hold only until a weight changes."""
+        if isinstance(self.model, LanguageModel) and self.model.replay:
+            self.model.replay.forget()
+
+    def _budget_replay(self) -> None:
+        if isinstance(self.settings, OnlineSettings) and isinstance(self.model, LanguageModel):
+            self.model.keep_products((self.settings.replay_gb or 0) * GB)
 
     def _start(self, load: Callable[[Models], None], models: Models) -> None:
         if self.rewards:
@@ -224,6 +246,9 @@ class Runtime(Generic[S]):
             *(self.state.global_step, flag(name), half),
         )
         self.settle(**{name: half})
+        if isinstance(self.settings, OnlineSettings):
+            self.settle(replay_gb=0.0)
+            self._budget_replay()
         self.metrics.sum("memory_retries", 1)
         self._on_smaller_budgets()
 

@@ -50,7 +50,8 @@ class Sampler:
 
         def generate(share: list[Group]) -> list[list[Completion]]:
             requests = [Request(each.prompt, samples, (seed, noise, each.serial)) for each in share]
-            return runtime.engine.generate(requests, sampling)
+            to_train = noise == TRAINING_NOISE and not runtime.rounds_alike
+            return runtime.engine.generate(requests, sampling, to_train=to_train)
 
         with runtime.timer.phase("generate"):
             parts = runtime.share_out(groups, generate, tokens_to_come=samples * sampling.max_new_tokens)

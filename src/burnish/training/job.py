@@ -9,6 +9,7 @@ from typing import Any
 from burnish import launcher
 from burnish.config.offline import GradedSettings
 from burnish.config.options import flag
+from burnish.config.pace import Pace
 from burnish.config.settings import OnlineSettings, Settings
 from burnish.data import Table
 from burnish.data.exposure import Exposure
@@ -27,6 +28,7 @@ log = logging.getLogger("burnish")
 
 # Room for an answer to run longer than any in the data, before it counts as cut off.
 ANSWER_ROOM, SHORTEST_CAP = 2, 16
+FEWEST_EVALUATED_STEPS = 10
 SWEPT_PARAMETERS = 135e6
 LORA_FACTOR = 10
 # Published sweeps of LoRA find most runs diverging at three times this.
@@ -63,7 +65,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        """At most: a run that is counted in epochs ends sooner if a step draws several batches."""
+        """As planned at the start. `length.planned_steps` has the plan of the moment."""
         assert self.settings.steps
         return self.settings.steps
 
@@ -79,14 +81,6 @@ class Job:
         }
         graders = self.runtime.rewards.models if self.runtime.rewards else {}
         return named | {f"reward {name}": model for name, model in graders.items()}
-
-
-def planned_steps(job: Job, steps_done: int, extra_batches: int) -> int:
-    """A length in epochs is one in batches, of which a step may draw several. The rest is estimated."""
-    if "steps" in job.settings.model_fields_set or not extra_batches:
-        return job.steps
-    drawn = steps_done + extra_batches
-    return steps_done + max(math.ceil((job.steps - drawn) * steps_done / drawn), 0)
 
 
 def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure, is_as_given: bool) -> Job:
@@ -143,14 +137,22 @@ def _footprint(method: Method[Any], encoder: Encoder) -> Footprint:
 
 def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any]:
     steps = settings.steps or math.ceil((settings.epochs or 1) * math.ceil(rows / settings.batch_size))
-    if settings.warmup_steps >= steps:
+    if settings.minutes:
+        steps = max(steps, FEWEST_EVALUATED_STEPS)  # Only until a step has been timed.
+    elif settings.warmup_steps >= steps:
         log.warning("The run's %d steps all lie within --warmup-steps, so it never reaches --lr.", steps)
     lora = _lora(settings)
     if (lr := settings.lr) is None:
         parameters = Size.of(settings.model, settings.trust_remote_code).parameters
         lr = default_rate(method, parameters, bool(lora["lora_rank"]))
-    eval_every = settings.eval_every or max(10, math.ceil(steps / 5))
-    return lora | {"steps": steps, "lr": lr, "eval_every": eval_every}
+    pace = {"pace": str(Pace.read(settings.pace, settings.minutes))} if settings.minutes else {}
+    return (
+        lora | pace | {"steps": steps, "lr": lr, "eval_every": settings.eval_every or eval_every_for(steps)}
+    )
+
+
+def eval_every_for(steps: int) -> int:
+    return max(FEWEST_EVALUATED_STEPS, math.ceil(steps / 5))
 
 
 def _lora(settings: Settings) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from typing import Any
 import torch
 
 from burnish import launcher
+from burnish.config.pace import Pace
 from burnish.config.recipe import read_toml
-from burnish.config.settings import Settings
+from burnish.config.settings import BUDGETS, Settings
 from burnish.data.exposure import Exposure, inherited_by, recorded_exposure
 from burnish.display.live import Display
 from burnish.display.preview import Preview
@@ -20,12 +22,14 @@ from burnish.display.summary import Summary
 from burnish.distributed import processes
 from burnish.errors import BurnishError, InputError
 from burnish.groups import Group
-from burnish.model.device import keep_freed_memory
+from burnish.model.heap import keep_freed_memory, return_freed_memory, use_huge_pages
 from burnish.runlog.lock import locked
 from burnish.runlog.run import MODELS, Run, config_path, require_unused
 from burnish.runtime.fitting import describe, shortfall
+from burnish.runtime.memory import RUNTIME
 from burnish.runtime.models import Models
-from burnish.training.job import Job, planned_steps, prepare
+from burnish.training.job import Job, prepare
+from burnish.training.length import planned_steps
 from burnish.training.loop import Trainer
 from burnish.training.method import Method
 from burnish.training.saving.checkpoint import Checkpoint, last_whole, set_aside
@@ -62,7 +66,7 @@ def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
         if launcher.restarts() and processes.first(config_path(run).exists):
             # The budgets may have been halved since the command first ran.
             recorded = processes.first(lambda: read_toml(config_path(run)))
-            budgets = {name: recorded.get(name) for name in ("token_budget", "cache_gb")}
+            budgets = {name: recorded[name] for name in BUDGETS if name in recorded}
             return _go_on(
                 _with_kept_models(settings, recorded).settled(**budgets), method, display, is_restart=True
             )
@@ -99,7 +103,7 @@ def _go_on(
         if start:
             processes.gather(lambda: review_changes(job, start, allow_changed_data))
             done = start.state.global_step
-            is_over = done == planned_steps(job, done, start.progress.extra_batches)
+            is_over = done == planned_steps(job, done, start.progress)
             more = " That is the planned end; --steps N goes further." if is_over else ""
             log.info("Going on from step %d.%s", done, more)
         elif processes.first(run.final.exists) and not damaged:
@@ -149,14 +153,18 @@ def _shortfall(job: Job) -> str | None:
     return next(filter(None, found), None)
 
 
-def _loaded(job: Job, start: Checkpoint | None = None) -> contextlib.AbstractContextManager[Models]:
+@contextlib.contextmanager
+def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
     settings, count = job.settings, launcher.count()
     spread = f", {'sharded over' if settings.shard else 'in'} {count} processes" if count > 1 else ""
+    length = f"{settings.minutes:g} minutes of steps" if settings.minutes else f"{job.steps} steps"
     log.info(
-        "%s on %s: %d steps of %d rows from %d, on %s in %s%s.",
-        *(settings.method or type(job.method).__name__, settings.model, job.steps, settings.batch_size),
+        "%s on %s: %s of %d rows from %d, on %s in %s%s.",
+        *(settings.method or type(job.method).__name__, settings.model, length, settings.batch_size),
         *(len(job.train), settings.device, settings.dtype, spread),
     )
+    if settings.minutes and not start and (pace := Pace.read(settings.pace, settings.minutes)).is_whole:
+        log.info("The recorded pace decides, and not the clock: %d steps.", pace.plans[-1][1])
     if "lr" not in settings.model_fields_set:
         kind = "a LoRA adapter" if settings.lora_rank else "all weights"
         size = f"{job.footprint.trained[0].parameters / 1e6:,.0f}M"
@@ -172,4 +180,9 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> contextlib.AbstractCon
         log.warning("%s", problem)
     if job.footprint.shards == 1:  # FSDP's buffers come and go, and would leave a kept heap full of holes.
         keep_freed_memory()
-    return job.runtime.loaded(job.method.load, start.folder if start else None)
+    with job.runtime.loaded(job.method.load, start.folder if start else None) as models:
+        if (footprint := job.footprint).on_cpu and footprint.shards == 1:
+            weights = (weight for each in models.backbones for weight in each.body.parameters())
+            use_huge_pages(weights, int(min(footprint.peak(), footprint.total) - RUNTIME))
+        yield models
+    return_freed_memory()

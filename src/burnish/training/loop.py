@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from burnish import launcher
-from burnish.config.settings import Settings
+from burnish.config.pace import Pace
+from burnish.config.settings import BUDGETS, Settings
 from burnish.data import Order, prompt_text
 from burnish.display.live import Display
 from burnish.display.summary import Summary
@@ -25,7 +26,8 @@ from burnish.runtime.models import Models
 from burnish.seeding import seeded
 from burnish.training.evaluation import evaluate, note_if_best
 from burnish.training.interruptions import Abandoned, Interruptions
-from burnish.training.job import Job, planned_steps
+from burnish.training.job import FEWEST_EVALUATED_STEPS, Job, eval_every_for
+from burnish.training.length import count_step, planned_steps, rows_left
 from burnish.training.optimizer import Optimizer, lr_factor
 from burnish.training.saving.checkpoint import Checkpoint, Progress
 from burnish.training.saving.logbook import Logbook, kept_models
@@ -61,6 +63,7 @@ class Trainer:
         self._interruptions = Interruptions(display.stopping)
         self._whole_memory: dict[str, Tensor] | None = None
         """The method's memory as it was between steps. None while there is no such state to go back to."""
+        self._first_step = self.state.global_step
         self._last_lr_factor = 0.0
         self._counted_until = time.monotonic()
 
@@ -70,7 +73,9 @@ class Trainer:
 
     def train(self) -> Summary:
         self._plan()
+        self._note_if_moved()
         self.logbook.begin(self.progress.samples_bytes)
+        self._record_pace()
         self.models.rebase(kept_models(self.job))
         supervised = self.runtime.supervised(self._interruptions.alone, self._record_budgets)
         with contextlib.closing(self.logbook), self._interruptions, supervised:
@@ -91,7 +96,6 @@ class Trainer:
 
     def _loop(self) -> None:
         settings, state, progress = self.settings, self.state, self.progress
-        assert settings.eval_every
         self.display.begin(state.global_step, state.max_steps)
         watch = Watch(settings.method, state.max_steps)
         watch.update(state.log_history)  # A resumed run was told of these before.
@@ -100,7 +104,7 @@ class Trainer:
             if self.runtime.metrics.tallies and (last or step % settings.log_every == 0):
                 self._log()
             due = self.saver.is_due()
-            is_planned = last or step % settings.eval_every == 0 or step == progress.compared_from
+            is_planned = last or step % state.eval_steps == 0 or step == progress.compared_from
             if progress.evaluated_step != step and is_planned:
                 due |= self._evaluate() or last
             if due:
@@ -127,6 +131,7 @@ class Trainer:
         raise BurnishError(message)
 
     def _consult(self, watch: Watch, last: bool) -> None:
+        watch.max_steps = self.state.max_steps
         news = watch.update(self.state.log_history)
         dead = watch.fatal if self.settings.halt and not last else None
         for finding in news:
@@ -145,11 +150,11 @@ class Trainer:
             self.saver.prune()
 
     def _record_budgets(self) -> None:
-        self.logbook.amend(**self.settings.model_dump(include={"token_budget", "cache_gb"}))
+        self.logbook.amend(**self.settings.model_dump(include=set(BUDGETS)))
 
     def _plan(self) -> None:
         settings, state = self.settings, self.state
-        state.max_steps = planned_steps(self.job, state.global_step, self.progress.extra_batches)
+        state.max_steps = planned_steps(self.job, state.global_step, self.progress)
         self._last_lr_factor = self._lr_factor(max(state.global_step - 1, 0))
         state.train_batch_size = settings.batch_size
         state.num_train_epochs = math.ceil(
@@ -160,22 +165,44 @@ class Trainer:
         if state.best_global_step:
             state.best_model_checkpoint = str(checkpoint_path(self.run, state.best_global_step))
 
+    def _record_pace(self) -> None:
+        """Of a run that is measured in minutes, whenever its plan changes and at its end."""
+        settings, state, plans = self.settings, self.state, self.progress.pace
+        done, steps = state.global_step, state.max_steps
+        if not settings.minutes:
+            plans.clear()
+            return
+        # Past this step, another interval would skip or repeat an evaluation.
+        if "eval_every" not in settings.model_fields_set and done < FEWEST_EVALUATED_STEPS:
+            state.eval_steps = eval_every_for(steps)
+        if not plans or plans[-1][1] != steps or done == steps:
+            plans[:] = [*(each for each in plans if each[0] < done), [done, steps]]
+        elif done > self._first_step:
+            return
+        state.num_train_epochs = math.ceil(steps * settings.batch_size / len(self.job.train))
+        recorded = Pace.read(settings.pace, settings.minutes)
+        pace = recorded if recorded.is_whole else Pace(settings.minutes, plans)
+        self.logbook.amend(pace=str(pace), steps=steps, eval_every=state.eval_steps)
+
     def _step(self) -> None:
         method, state, drawn = self.method, self.state, list[Group]()
         self._mark_whole()
         self._interruptions.allow()
         self.runtime.timer.lap()
+        self.runtime.forget_products()
         self.display.stepping()
 
-        draws, left = 0, self.job.steps - state.global_step - self.progress.extra_batches
+        draws = 0
 
-        def draw() -> list[Group]:
+        def draw(count: int = self.settings.batch_size) -> list[Group]:
             nonlocal draws
-            if draws and draws >= left and "steps" not in self.settings.model_fields_set:
+            serial = self.order.position
+            if draws or self.progress.extra_batches:
+                count = int(min(count, rows_left(self.job, serial)))
+            if not count:
                 return []
             draws += 1
-            serial = self.order.position
-            rows = [self.job.train[index] for index in self.order.take(self.settings.batch_size)]
+            rows = [self.job.train[index] for index in self.order.take(count)]
             groups = self.job.encoder.encode(rows, "train", serial)
             drawn.extend(groups)
             return groups
@@ -186,10 +213,11 @@ class Trainer:
         norms = [self.updater.run(each, share_of_lr, self._commit) for each in method.updates(groups)]
         self._commit()
         self.progress.steps_with_gradient += any(norms)
+        self._note_if_moved()
         self.progress.extra_batches += max(draws - 1, 0)
         self._last_lr_factor = share_of_lr
         state.global_step += 1
-        state.max_steps = planned_steps(self.job, state.global_step, self.progress.extra_batches)
+        self.progress.rows_drawn = self.order.position
         state.epoch = self.order.epoch
         state.num_input_tokens_seen += sum(len(g.prompt) + len(c.ids) for g in drawn for c in g.completions)
         samples = list(method.samples(drawn))
@@ -197,6 +225,9 @@ class Trainer:
 
         phases = self.runtime.timer.lap()
         phases["training_step"] = sum(phases.values())
+        count_step(self.progress, processes.first(lambda: phases["training_step"]), state.global_step)
+        state.max_steps = planned_steps(self.job, state.global_step, self.progress)
+        self._record_pace()
         for phase, seconds in phases.items():
             method.metrics.sum(f"timer/{phase}", seconds)
         method.metrics.sum("steps", 1)
@@ -204,6 +235,10 @@ class Trainer:
         shown = {label: figures[key] for label, key in method.shown.items() if key in figures}
         sample = samples[0] | {"prompt_text": prompt_text(samples[0]["prompt"])} if samples else None
         self.display.stepped(state.global_step, state.max_steps, shown, sample)
+
+    def _note_if_moved(self) -> None:
+        is_compared = self.method.needs.reference or bool(self.method.needs.frozen)
+        self.runtime.rounds_alike = is_compared and not self.progress.steps_with_gradient
 
     def _lr_factor(self, steps_done: int) -> float:
         return lr_factor(

@@ -89,8 +89,8 @@ class Method(ABC, Generic[S]):
         """What to say of the rows before training. `skipped` counts by kind as `groups` is read."""
         return []
 
-    def gather(self, draw: Callable[[], list[Group]]) -> list[Group]:
-        """A step's groups. Each call of `draw` encodes one more batch of rows, if the run has one left."""
+    def gather(self, draw: Callable[..., list[Group]]) -> list[Group]:
+        """A step's groups. `draw()` encodes one more batch of rows, and `draw(n)` n, if the run has them."""
         return self.collect(self.roll_out(draw()))
 
     def roll_out(self, groups: list[Group]) -> list[Group]:

@@ -46,6 +46,7 @@ class Updater:
                 with runtime.timer.phase("gradient_sync"):
                     self.optimizer.sum_gradients()
             commit()
+            runtime.forget_products()
             with runtime.timer.phase("optimizer"):
                 norm = self.optimizer.gradient_norm()
                 finite = math.isfinite(loss) and math.isfinite(norm)

@@ -83,10 +83,13 @@ class OnlineMethod(Method[S]):
         assert not any("old_logp" in each.columns for each in batch.completions)
         batch["old_logp"] = logp
         gap = torch.cat([each["old_logp"] - each["sampler_logp"] for each in batch.completions])
-        for kind in ("mean", "max"):
-            getattr(self.metrics, kind)(f"sampling/sampling_logp_difference/{kind}", gap.abs())
         per_sequence = self.settings.sampler_correction == "sequence"
         ratio = (batch.sum(gap) if per_sequence else gap).double().exp()
+        if batch.replayed is not None:
+            # Those tokens agree with the sampler by construction, and would only dilute the measure.
+            gap, ratio = gap[~batch.replayed], ratio if per_sequence else ratio[~batch.replayed]
+        for kind in ("mean", "max"):
+            getattr(self.metrics, kind)(f"sampling/sampling_logp_difference/{kind}", gap.abs())
         for kind in ("min", "mean", "max"):
             getattr(self.metrics, kind)(f"sampling/importance_sampling_ratio/{kind}", ratio)
         self.metrics.mean("sampling/frac_weights_cut", ratio > self._largest_weight)

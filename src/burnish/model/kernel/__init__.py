@@ -4,21 +4,28 @@ from burnish.model.kernel.accumulation import backward, gradient_so_far
 from burnish.model.kernel.cpu import kernel_name
 from burnish.model.kernel.decoding import attend_decoding, takes_decoding
 from burnish.model.kernel.layers import accelerate, compact
-from burnish.model.kernel.products import linear, matmul
+from burnish.model.kernel.products import copy_rows, linear, matmul, project, projecting
 from burnish.model.kernel.softmax import Softmax, token_logps
 from burnish.model.kernel.tape import Tape
+from burnish.model.kernel.tree import attend_tree, spans_of, takes_tree
 
 __all__ = [
     "Softmax",
     "Tape",
     "accelerate",
     "attend_decoding",
+    "attend_tree",
     "backward",
     "compact",
+    "copy_rows",
     "gradient_so_far",
     "kernel_name",
     "linear",
     "matmul",
+    "project",
+    "projecting",
+    "spans_of",
     "takes_decoding",
+    "takes_tree",
     "token_logps",
 ]

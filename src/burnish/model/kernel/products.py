@@ -1,14 +1,22 @@
 """`matmul` and `linear`. The C code trusts its arguments, so whatever it cannot take goes to torch."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from burnish.errors import InputError
 from burnish.model.kernel import cpu
 from burnish.model.kernel.accumulation import gradient_so_far
+
+Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+_projection: ContextVar[Projection | None] = ContextVar("projection", default=None)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -54,7 +62,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     ):
         return _Linear.apply(x.contiguous(), weight, bias)  # type: ignore[no-untyped-call]
-    return _project(x.contiguous(), weight, bias)
+    return (_projection.get() or project)(x.contiguous(), weight, bias)
+
+
+@contextlib.contextmanager
+def projecting(projection: Projection | None) -> Iterator[None]:
+    """Meanwhile, where `linear` would call `project`, it calls this."""
+    token = _projection.set(projection)
+    try:
+        yield
+    finally:
+        _projection.reset(token)
+
+
+def copy_rows(rows: Tensor, kept: Tensor, slots: NDArray[np.int32], *, scatter: bool) -> None:
+    """From `rows` to their slots in `kept`, or back. A negative slot is left out. All are contiguous."""
+    size = kept.shape[1]
+    assert rows.numel() == len(slots) * size
+    scalars = (torch.get_num_threads(), len(slots), size, scatter)
+    cpu.run(cpu.native.copy_rows, *scalars, rows.data_ptr(), kept.data_ptr(), slots.ctypes.data)
 
 
 def _is_operand(matrix: Tensor) -> bool:
@@ -90,7 +116,7 @@ def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
     return out.addmm_(a, b) if in_place else out.add_(a @ b)
 
 
-def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The forward product of a contiguous `x`. The result is no view, so callers may change it in place."""
     columns, depth = weight.shape
     if x.numel() // depth > cpu.max_rows and not _beats_blas(weight):
@@ -119,7 +145,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # A frozen weight, as under LoRA, keeps no activations alive.
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _project(x, weight, bias)
+        return (_projection.get() or project)(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

@@ -21,12 +21,14 @@ class Softmax:
         else:
             self._logps = (self._logits if temperature == 1 else self._logits / temperature).log_softmax(-1)
 
-    def logps(self, tokens: Tensor) -> Tensor:
-        """Of `tokens` [rows, n]."""
+    def logps(self, tokens: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Of `tokens` [n, 1]: one in each row, or in each of `rows` [n]."""
+        values = self._logits if self._native else self._logps
+        picked = values.gather(1, tokens) if rows is None else values[rows[:, None], tokens]
         if not self._native:
-            return self._logps.gather(1, tokens)
-        top, log_total = self._summary[:, :1], self._summary[:, 1:2]
-        return (self._logits.gather(1, tokens) - top) / self._temperature - log_total
+            return picked
+        summary = self._summary if rows is None else self._summary[rows]
+        return (picked - summary[:, :1]) / self._temperature - summary[:, 1:2]
 
     def probabilities(self, factors: Tensor | None = None) -> Tensor:
         """[rows, vocabulary], with each row multiplied by its factor."""

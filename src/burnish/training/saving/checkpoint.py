@@ -45,8 +45,14 @@ class Progress:
 
     rows_drawn: int = 0
     extra_batches: int = 0
-    """Drawn beyond one a step."""
+    """Draws beyond one a step."""
     seconds: float = 0.0
+    training_seconds: float = 0.0
+    """Of those, the ones in steps."""
+    step_seconds: float = 0.0
+    """A running mean."""
+    pace: list[list[int]] = field(default_factory=list)
+    """The `plans` of a `Pace`."""
     processes: int = 1
     steps_with_gradient: int = 0
     evaluated_step: int | None = None

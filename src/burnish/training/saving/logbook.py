@@ -17,7 +17,7 @@ from burnish import launcher
 from burnish.config.recipe import to_toml
 from burnish.config.recorded import is_unnamed, relocated
 from burnish.config.references import reference_to
-from burnish.config.settings import OnlineSettings
+from burnish.config.settings import BUDGETS, OnlineSettings
 from burnish.config.trust import remember
 from burnish.data import absolute_source
 from burnish.data.exposure import Exposure, inherited_by
@@ -107,16 +107,16 @@ class Logbook:
     def close(self) -> None:
         self._trackers.close(self._state.global_step == self._state.max_steps)
 
-    def amend(self, **numbers: float) -> None:
+    def amend(self, **values: float | str) -> None:
         """Change settings in mid-run, leaving whatever else has been edited in config.toml."""
-        self.config = _amended(self.config, numbers)
-        processes.first(lambda: self.amend_alone(**numbers))
+        self.config = _amended(self.config, values)
+        processes.first(lambda: self.amend_alone(**values))
 
-    def amend_alone(self, **numbers: float) -> None:
+    def amend_alone(self, **values: float | str) -> None:
         """For any one process. If several write at once, they write the same."""
         path = config_path(self.run)
         with contextlib.suppress(OSError):
-            write_atomically(path, _amended(path.read_text("utf-8", "replace"), numbers))
+            write_atomically(path, _amended(path.read_text("utf-8", "replace"), values))
 
     def log(self, figures: dict[str, float]) -> None:
         row = {"step": self._state.global_step, "epoch": self._state.epoch}
@@ -225,9 +225,11 @@ def _share(source: str, target: str) -> None:
         shutil.copyfile(source, target)
 
 
-def _amended(config: str, numbers: dict[str, float]) -> str:
-    for name, number in numbers.items():
-        config = re.sub(rf"(?m)^{name} = .*$", f"{name} = {number}", config, count=1)
+def _amended(config: str, values: dict[str, float | str]) -> str:
+    """A changed budget comes to count as given. Other values change in the table of derived ones too."""
+    for name, value in values.items():
+        line = f"{name} = {json.dumps(value)}"
+        config = re.sub(rf"(?m)^{name} = .*$", line, config, count=1 if name in BUDGETS else 0)
     return config
 
 

@@ -10,11 +10,13 @@ from burnish import launcher
 from burnish.config.options import flag
 from burnish.config.recipe import DERIVED, WEIGHTS, read_recipe, read_toml, versions
 from burnish.config.recorded import recorded_recipe, relocated
+from burnish.config.settings import BUDGETS
 from burnish.errors import InputError
 from burnish.model.digests import digest_of, require_same_weights
 from burnish.model.hub import load_adapter_config
 from burnish.runlog.run import MODELS, Run, config_path, run_holding
-from burnish.training.job import Job, planned_steps
+from burnish.training.job import Job
+from burnish.training.length import planned_steps
 from burnish.training.optimizer import lr_factor
 from burnish.training.saving.checkpoint import Checkpoint
 from burnish.training.saving.logbook import config_text
@@ -25,7 +27,9 @@ log = logging.getLogger("burnish")
 # The saved tensors have these built in.
 FIXED = ("method", "critic", "lora_rank", "lora_alpha", "lora_target")
 # Data is compared by its rows, wherever it lies, and a new length gets a message of its own.
-COMPARED_ELSEWHERE = ("out", "data", "eval", "steps", "epochs")
+COMPARED_ELSEWHERE = ("out", "data", "eval", "steps", "epochs", "minutes", "pace")
+PACED = ("pace", "steps", "eval_every")
+"""What a run that is measured in minutes may settle as it goes."""
 TABLES = ("versions", "format", DERIVED, WEIGHTS)
 # A held-out score means something else once one of these is changed.
 MEASURING = (
@@ -76,6 +80,9 @@ def review_changes(job: Job, start: Checkpoint, allow_changed_data: bool) -> Non
     # A setting that burnish has gained since then is no change while it keeps its default.
     fields = type(job.settings).model_fields.items()
     then = {name: field.default for name, field in fields if name in now and field.default is not None} | then
+    then = {name: now[name] for name in BUDGETS if name in now} | then
+    if job.settings.minutes and "eval_every" not in job.settings.model_fields_set:
+        then["eval_every"] = now["eval_every"]
     _review_settings(then, now)
     _review_length(job, start)
     if (count := launcher.count()) != start.progress.processes:
@@ -118,7 +125,8 @@ def _review_measure(job: Job, start: Checkpoint, then: dict[str, Any], now: dict
 def require_same_job(job: Job, run: Run) -> None:
     """A command that torchrun repeats may go on with its own run, and with no other."""
     then, now = read_toml(config_path(run)), tomllib.loads(config_text(job))
-    for name in sorted((then.keys() | now.keys()) - {"out", *TABLES}):
+    by_the_clock = PACED if job.settings.minutes else ()
+    for name in sorted((then.keys() | now.keys()) - {"out", *TABLES, *by_the_clock}):
         if (old := then.get(name, "unset")) != (new := now.get(name, "unset")):
             raise InputError(
                 f"{run.folder} already holds a run, with {name} = {old} and not {new}. "
@@ -142,7 +150,7 @@ def _review_settings(then: dict[str, Any], now: dict[str, Any]) -> None:
 
 def _review_length(job: Job, start: Checkpoint) -> None:
     settings, done, planned = job.settings, start.state.global_step, start.state.max_steps
-    steps = planned_steps(job, done, start.progress.extra_batches)
+    steps = planned_steps(job, done, start.progress)
     if steps < done:
         raise InputError(f"The run has made {done} steps already. Give --steps {done} or more.")
     if steps != planned:

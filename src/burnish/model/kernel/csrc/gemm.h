@@ -25,3 +25,7 @@ enum { SCRATCH_FLOATS = 1 << 19 };
 /* `scratch` holds SCRATCH_FLOATS and is 64-byte aligned. The result does not depend on `threads`. */
 void gemm_avx2(Product product, float *scratch, int threads);
 void gemm_avx512(Product product, float *scratch, int threads);
+
+/* On the calling thread, for operands that are in cache. Rows of b are contiguous, and a multiple of 16 long. */
+void small_gemm_avx2(Product product);
+void small_gemm_avx512(Product product);

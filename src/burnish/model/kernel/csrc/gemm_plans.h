@@ -147,3 +147,9 @@ void GEMM(Product p, float *scratch, int threads) {
 #pragma omp parallel num_threads(threads) if (work >= 2 * WORK_PER_THREAD)
     multiply(p, scratch);
 }
+
+TARGET void SMALL_GEMM(Product p) {
+    for (ptrdiff_t j = 0; j < p.columns; j += PANEL)
+        multiply_panel(&(Product){p.rows, min(PANEL, p.columns - j), p.depth, p.a, starting_at(p.b, 0, j), p.c + j,
+                                  p.c_stride, p.accumulate});
+}

@@ -5,6 +5,7 @@
 
 #include "gemm.h"
 #include "rows.h"
+#include "tree.h"
 
 /* Holds each calling thread's scratch space, so that no product pays for page faults. */
 static pthread_key_t scratch_key;
@@ -137,15 +138,52 @@ BINDING(attend_decoding) {
     Py_RETURN_NONE;
 }
 
+BINDING(copy_rows) {
+    ptrdiff_t count, size;
+    int scatter, *slots;
+    float *rows, *kept;
+    READ("nnpO&O&O&", &count, &size, &scatter, AT(rows), AT(kept), AT(slots));
+    copy_rows(count, size, scatter, rows, kept, slots, threads);
+    Py_RETURN_NONE;
+}
+
+/* A converter from a number of lanes. */
+static int small_gemm(PyObject *number, void *pointer) {
+    const bool is_wide = PyLong_AsLong(number) == 16 && widest_lanes() == 16;
+    *(void (**)(Product))pointer = is_wide ? small_gemm_avx512 : small_gemm_avx2;
+    return !PyErr_Occurred();
+}
+
+#define TREE_FORMAT "O&nnnnnifO&O&O&O&O&O&"
+#define TREE_FIELDS(t)                                                                                      \
+    small_gemm, &t.multiply, &t.queries, &t.keys, &t.key_heads, &t.repeats, &t.size, &t.window, &t.scale, \
+        AT(t.query), AT(t.key), AT(t.value), AT(t.spans), AT(t.out), AT(t.softmax)
+
+BINDING(attend_tree) {
+    TreeAttention t;
+    READ(TREE_FORMAT, TREE_FIELDS(t));
+    if (!attend_tree(t, threads)) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+BINDING(attend_tree_backward) {
+    TreeAttention t;
+    TreeGradients g;
+    READ("n" TREE_FORMAT "O&O&O&O&", &g.shares, TREE_FIELDS(t), AT(g.out), AT(g.query), AT(g.key), AT(g.value));
+    if (!attend_tree_backward(t, g, threads)) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
 static PyObject *lanes(PyObject *module, PyObject *unused) { return PyLong_FromLong(widest_lanes()); }
 
 static PyObject *is_amd(PyObject *module, PyObject *unused) { return PyBool_FromLong(__builtin_cpu_is("amd")); }
 
-#define LISTED(name) {#name, bound_##name, METH_VARARGS, "Takes threads, sizes and addresses. See rows.h."}
+#define LISTED(name) {#name, bound_##name, METH_VARARGS, "Takes threads, sizes and addresses. See the headers."}
 
 static PyMethodDef methods[] = {
     LISTED(normalise), LISTED(normalise_backward), LISTED(gate), LISTED(gate_backward), LISTED(rotate),
-    LISTED(summarise_softmax), LISTED(scale_softmax), LISTED(attend_decoding),
+    LISTED(summarise_softmax), LISTED(scale_softmax), LISTED(attend_decoding), LISTED(copy_rows),
+    LISTED(attend_tree), LISTED(attend_tree_backward),
     {"gemm", (PyCFunction)(void (*)(void))gemm, METH_FASTCALL, "c = a @ b, or c += a @ b, on raw fp32 memory."},
     {"lanes", lanes, METH_NOARGS, "16 with AVX-512, 8 with AVX2 and FMA, else 0."},
     {"is_amd", is_amd, METH_NOARGS, "Whether AMD made this CPU."},

@@ -126,3 +126,21 @@ TARGET void scale_softmax(Softmax s, const float *summary, const float *factors,
         }
     }
 }
+
+/* What is kept is not read for a long time, so it goes past the caches where its alignment allows. */
+TARGET void copy_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows, float *kept, const int *slots,
+                      int threads) {
+    const bool streams = scatter && size % LINE_FLOATS == 0 && (size_t)kept % 64 == 0;
+#pragma omp parallel num_threads(threads) if (count * size > WORTH_THREADS)
+    {
+#pragma omp for nowait
+        for (ptrdiff_t i = 0; i < count; i++) {
+            if (slots[i] < 0) continue;
+            float *row = rows + i * size, *slot = kept + slots[i] * size;
+            if (streams)
+                for (ptrdiff_t k = 0; k < size; k += LANES) _mm256_stream_ps(slot + k, load(row + k));
+            else memcpy(scatter ? slot : row, scatter ? row : slot, size * sizeof(float));
+        }
+        _mm_sfence();
+    }
+}

@@ -62,3 +62,6 @@ typedef struct {
 void summarise_softmax(Softmax s, float *summary, int threads);
 /* out = factor * probabilities, with one factor a row. */
 void scale_softmax(Softmax s, const float *summary, const float *factors, float *out, int threads);
+
+/* Each of `rows` goes to its slot in `kept`, or comes from it, unless the slot is negative. Any `size`. */
+void copy_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows, float *kept, const int *slots, int threads);

@@ -1,0 +1,57 @@
+"""Tunes glibc's heap for large tensors. With another C library, nothing here does anything."""
+
+import ctypes
+import mmap
+import platform
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+MADV_HUGEPAGE, MADV_COLLAPSE = 14, 25
+HUGE_PAGE = 2**21
+
+
+def _glibc() -> Any:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading threads have freed, and the holes that gathered weights leave."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse freed memory. By default it maps each large tensor afresh and faults it in."""
+    if libc := _glibc():
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def use_huge_pages(weights: Iterable[Tensor], bytes_to_come: int) -> None:
+    """For these weights, and for the heap's next bytes. Small pages cost a tenth of a step in lookups.
+
+    It is only advice, which a kernel may ignore, and it takes no memory until that is written.
+    """
+    if not (libc := _glibc()):
+        return
+
+    def advise(start: int, end: int, advice: int) -> None:
+        start, end = -(-start // HUGE_PAGE) * HUGE_PAGE, end // HUGE_PAGE * HUGE_PAGE
+        if start < end:
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
+
+    spans: list[list[int]] = []
+    for start, size in sorted({(each.data_ptr(), each.nbytes) for each in weights}):
+        if spans and start - spans[-1][1] < 16 * mmap.PAGESIZE:
+            spans[-1][1] = start + size
+        else:
+            spans.append([start, start + size])
+    for start, end in spans:
+        advise(start, end, MADV_COLLAPSE)
+    libc.malloc.restype = ctypes.c_void_p
+    if block := libc.malloc(ctypes.c_size_t(bytes_to_come)):
+        advise(block, block + bytes_to_come, MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))

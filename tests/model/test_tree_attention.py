@@ -1,0 +1,85 @@
+"""The kernel's attention over a tree, against a masked softmax in float64."""
+
+import pytest
+import torch
+from architectures import FAST, assert_same_gradients, build, gradients, random_groups, stock_logps
+from hypothesis import given, strategies as st
+
+from burnish.groups import Batch
+from burnish.model import tree
+from burnish.model.kernel import attend_tree, cpu, spans_of
+from burnish.model.language_model import LanguageModel
+
+pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
+
+
+def random_parents(count, branching):
+    """Mostly chains, in no particular order of branches, and with several roots."""
+    jumps = torch.rand(count) < branching
+    return [int(torch.randint(-1, place, ())) if jumps[place] else place - 1 for place in range(count)]
+
+
+def masked_attention(query, key, value, parents, window):
+    visible = torch.zeros(len(key), len(key), dtype=torch.bool)
+    for place in range(len(key)):
+        seen = [place]
+        while parents[seen[-1]] >= 0 and len(seen) != window:
+            seen.append(parents[seen[-1]])
+        visible[place, seen] = True
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    scores = 0.3 * torch.einsum("qhd,khd->hqk", query, key)
+    weights = scores.masked_fill(~visible[-len(query) :], -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value)
+
+
+@given(
+    queries=st.sampled_from([1, 15, 16, 17, 130, 260]),
+    cached=st.sampled_from([0, 3, 200]),
+    heads=st.sampled_from([(1, 1), (3, 1), (2, 3), (1, 5)]),
+    size=st.sampled_from([16, 48, 80]),
+    window=st.sampled_from([None, 1, 7, 100]),
+    branching=st.sampled_from([0, 0.03, 0.5]),
+    sharpness=st.sampled_from([1, 30]),
+    lanes=st.sampled_from([8, cpu.lanes]),
+)
+def test_values_and_gradients(queries, cached, heads, size, window, branching, sharpness, lanes):
+    torch.manual_seed(0)
+    (key_heads, repeats), parents = heads, random_parents(cached + queries, branching)
+    query, grad = torch.randn(2, queries, key_heads * repeats, size)
+    inputs = (sharpness * query, *torch.randn(2, cached + queries, key_heads, size))
+    ours, exact = (
+        [each.to(kind).clone().requires_grad_() for each in inputs] for kind in (torch.float, torch.double)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "lanes", lanes)
+        result = attend_tree(*ours, spans_of(parents), 0.3, window)
+    expected = masked_attention(*exact, parents, window)
+    got = (result, *torch.autograd.grad(result, ours, grad))
+    wanted = (expected, *torch.autograd.grad(expected, exact, grad.double()))
+    for actual, right in zip(got, wanted, strict=True):
+        tolerance = 2e-5 * sharpness * (1 + right.abs().max().item())
+        torch.testing.assert_close(actual.double(), right, rtol=0, atol=tolerance)
+
+
+def test_a_score_that_is_not_a_number_shows_in_the_result():
+    query, key, value = torch.randn(3, 20, 1, 16)
+    key[4] = torch.nan
+    result = attend_tree(query, key, value, spans_of(range(-1, 19)), 1.0, None)
+    assert result[4:].isnan().all() and not result[:4].isnan().any()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma3_text", "gpt2"])
+def test_a_model_with_heads_that_suit_it_trains_as_the_stock_one(model_type, monkeypatch):
+    assert model_type in FAST
+    wide = {"hidden_size": 64} if model_type == "gpt2" else {"head_dim": 16}
+    stock, model = build(model_type, **wide), LanguageModel(build(model_type, **wide))
+    monkeypatch.setattr(tree, "_Masked", None)
+    groups = random_groups(longest=40)
+    logps = model.logps(Batch(groups, torch.device("cpu")))
+    expected = torch.cat(
+        [stock_logps(stock, group.prompt, each) for group in groups for each in group.completions]
+    )
+    torch.testing.assert_close(logps, expected, rtol=0, atol=1e-4)
+    logps.sum().backward()
+    expected.sum().backward()
+    assert_same_gradients(gradients(model.module), gradients(stock))

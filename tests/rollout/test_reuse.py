@@ -1,0 +1,148 @@
+"""Work that is done once: for rows that are alike, and for tokens that are sampled and then trained."""
+
+import peft
+import pytest
+import torch
+from architectures import FAST, assert_same_gradients, build, gradients, stock_logps
+from engines import END_IDS, REQUESTS, TOKEN_BYTES, engine_for, ids_of, sample, set_pages
+
+from burnish.groups import Batch, Group, completions_of
+from burnish.model import head, replay
+from burnish.model.kernel import cpu, products
+from burnish.rollout import Request, Sampling, rollout
+from burnish.rollout.seating import Seating
+from burnish.rollout.twins import Twins
+
+CPU = torch.device("cpu")
+# So cold that rows stay alike for a few tokens, and part at different times.
+COLD = 0.3
+WIDE = [Request(each.prompt, 8, each.seed) for each in REQUESTS]
+needs_kernel = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
+
+
+class Apart(Twins):
+    def __init__(self, rows):
+        self.seated, self.seats = rows, []
+
+
+def columns(groups):
+    return [(each.columns, each.support) for each in completions_of(groups)]
+
+
+@pytest.mark.parametrize("sampling", [{}, {"top_k": 5}, {"top_p": 0.7}, {"temperature": 0}], ids=str)
+@pytest.mark.parametrize("cached_tokens", [70, 10_000])
+def test_rows_that_are_alike_are_decoded_once_and_sample_what_they_would_apart(
+    monkeypatch, sampling, cached_tokens
+):
+    set_pages(monkeypatch, 2)
+    seated, seat = [], Seating.seat
+    monkeypatch.setattr(Seating, "seat", lambda self, rows: (seated.append(len(rows)), seat(self, rows)))
+    engine = engine_for(build("llama"), cache_bytes=cached_tokens * TOKEN_BYTES)
+    together, rows = sample(engine, WIDE, **{"temperature": COLD} | sampling), sum(seated)
+    monkeypatch.setattr(rollout, "Twins", Apart)
+    apart = sample(engine, WIDE, **{"temperature": COLD} | sampling)
+    assert ids_of(together) == ids_of(apart)
+    torch.testing.assert_close(*([pair[0] for pair in columns(each)] for each in (together, apart)))
+    beginnings = {
+        (number, *each.ids[:end])
+        for number, group in enumerate(together)
+        for each in group.completions
+        for end in range(len(each))
+    }
+    assert rows < sum(map(len, ids_of(apart)))
+    assert rows == len(beginnings) or cached_tokens == 70
+
+
+def test_rows_that_pause_alike_go_on_each_in_its_own_way():
+    engine, stock = engine_for(build("llama"), end_ids=END_IDS | set(range(0, 259, 3))), build("llama")
+    with engine.rollout(WIDE, Sampling(16, COLD), pausing=True) as running:
+        given = 0
+        while not running.finished:
+            for draft in running.step():
+                running.resume(draft, [4 + (given := given + 1) % 7])
+    for request, completions in zip(WIDE, running.completions(), strict=True):
+        for each in completions:
+            expected = stock_logps(stock, request.prompt, each, COLD)
+            torch.testing.assert_close(each["sampler_logp"], expected.detach(), rtol=0, atol=2e-4)
+
+
+def sampled_to_train(module, budget_bytes=1e8, **options):
+    engine = engine_for(module, **options)
+    engine.model.keep_products(budget_bytes)
+    completions = engine.generate(WIDE, Sampling(12, COLD), to_train=True)
+    return engine.model, [Group(each.prompt, made) for each, made in zip(WIDE, completions, strict=True)]
+
+
+def assert_trains_as(stock, model, groups, **options):
+    batch = Batch(groups, CPU, **options)
+    weights = torch.randn(len(batch.targets), generator=torch.Generator().manual_seed(0))
+    logps = model.logps(batch)
+    expected = torch.cat([stock_logps(stock, g.prompt, each, COLD) for g in groups for each in g.completions])
+    torch.testing.assert_close(logps, expected, rtol=0, atol=3e-4)
+    (weights * logps).sum().backward()
+    (weights * expected).sum().backward()
+    assert_same_gradients(gradients(model.module), gradients(stock))
+    return batch
+
+
+@needs_kernel
+@pytest.mark.parametrize("model_type", FAST)
+def test_a_replayed_pass_has_the_stock_models_gradient(model_type):
+    model, groups = sampled_to_train(build(model_type))
+    assert assert_trains_as(build(model_type), model, groups).replayed.float().mean() > 0.7
+
+
+@needs_kernel
+@pytest.mark.parametrize("case", ["little memory", "giving way", "recomputing", "lora", "small chunks"])
+def test_it_has_that_gradient_whatever_is_kept(case, monkeypatch):
+    def module():
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        return peft.inject_adapter_in_model(config, build("qwen3")) if case == "lora" else build("qwen3")
+
+    set_pages(monkeypatch, 2)
+    if case == "small chunks":
+        monkeypatch.setattr(head, "_chunks", lambda x, _: [slice(n, n + 7) for n in range(0, len(x), 7)])
+    options = {"little memory": {"budget_bytes": 4e5}, "giving way": {"cache_bytes": 100 * TOKEN_BYTES}}
+    model, groups = sampled_to_train(module(), token_budget=9, **options.get(case, {}))
+    batch = assert_trains_as(module(), model, groups, token_budget=30 if case == "recomputing" else 1e9)
+    assert 0 < batch.replayed.float().mean() < (0.7 if case == "little memory" else 1)
+
+
+@needs_kernel
+def test_only_one_completion_is_multiplied_again_and_it_shows_a_fault_of_the_sampler(monkeypatch):
+    model, groups = sampled_to_train(build("llama"))
+    groups[0].completions.sort(key=len, reverse=True)
+    first, rows = groups[0].completions[0], set()
+
+    def project(x, *rest, project=products.project):
+        rows.add(x.shape[-2])
+        return project(x, *rest)
+
+    for module in (products, replay):
+        monkeypatch.setattr(module, "project", project)
+    for kept in model.replay._products.values():
+        kept[:, 0] = 0
+    batch = Batch(groups, CPU)
+    logps = model.logps(batch).detach()
+    assert max(rows) < 2 * len(first) + 8 < len(batch.targets) / 4
+    assert not batch.replayed[: len(first)].any()
+    assert (logps - batch["sampler_logp"])[: len(first)].abs().max() > 0.01
+
+
+@needs_kernel
+def test_a_view_and_a_model_that_has_forgotten_compute_everything():
+    model, groups = sampled_to_train(build("llama"))
+    other = build("llama", seed=1)
+    model.module.load_state_dict(other.state_dict())
+    assert_trains_as(other, model.within(torch.enable_grad), groups)
+    model.replay.forget()
+    assert not assert_trains_as(other, model, groups).replayed.any()
+
+
+def test_completions_that_are_alike_go_through_the_head_once(monkeypatch):
+    model, groups = sampled_to_train(build("llama"), budget_bytes=0)
+    rows, reduce = [], model.head.reduce
+    monkeypatch.setattr(model.head, "reduce", lambda x, *rest: (rows.append(len(x)), reduce(x, *rest))[1])
+    batch = assert_trains_as(build("llama"), model, groups)
+    distinct = {(id(g), *c.ids[: end + 1]) for g in groups for c in g.completions for end in range(len(c))}
+    assert rows == [len(distinct)] and len(distinct) < len(batch.targets)

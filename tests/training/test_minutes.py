@@ -1,0 +1,115 @@
+"""A run that is measured in minutes, on a clock that gives each step a known time."""
+
+import tomllib
+
+import pytest
+from jobs import HELD_OUT, grpo, training_rows
+from resuming import outcome
+
+import burnish
+from burnish.cli import main
+from burnish.errors import InputError
+from burnish.runtime.runtime import Timer
+from burnish.training.loop import Trainer
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Sets the seconds of a step, as a function of how many were made before it."""
+
+    def set_clock(seconds):
+        def step(trainer):
+            taken = seconds(trainer.state.global_step)
+            with monkeypatch.context() as patch:
+                patch.setattr(Timer, "lap", lambda _: {"other": taken})
+                take_step(trainer)
+
+        monkeypatch.setattr(Trainer, "_step", step)
+
+    take_step = Trainer._step
+    return set_clock
+
+
+def timed(model, out, **changes):
+    return grpo(model, out, **{"steps": None, "minutes": 1, "lr_schedule": "linear"} | changes)
+
+
+def spent(run):
+    return sum(row["step_time"] for row in training_rows(run))
+
+
+def config_of(run):
+    return tomllib.loads((run.folder / "config.toml").read_text())
+
+
+@pytest.mark.parametrize(
+    "seconds",
+    [lambda _: 3.0, lambda n: 1.5 + n / 4, lambda n: max(8.0 - n, 2), lambda n: 2.0 if n else 25.0],
+    ids=["steady", "slowing", "quickening", "slow start"],
+)
+def test_it_takes_its_minutes_and_the_schedule_ends_with_them(tiny_model, tmp_path, clock, seconds):
+    clock(seconds)
+    run = timed(tiny_model, tmp_path / "run", eval=HELD_OUT)
+    rows = training_rows(run)
+    assert spent(run) == pytest.approx(60, abs=rows[-1]["step_time"])
+    assert rows[0]["learning_rate"] == 1e-2 and rows[-1]["learning_rate"] < 2.2e-2 / len(rows)
+    assert config_of(run)["steps"] == len(rows) == run.history[-1]["step"]
+    assert "eval_reward" in run.history[-1] and run.final.exists()
+
+
+def test_a_step_longer_than_the_budget_is_the_only_one(tiny_model, tmp_path, clock):
+    clock(lambda _: 100.0)
+    assert len(training_rows(timed(tiny_model, tmp_path / "run"))) == 1
+
+
+def test_a_run_that_was_resumed_is_repeated_bit_for_bit_on_another_clock(tiny_model, tmp_path, clock):
+    def dying(step):
+        if step == 7:
+            raise Killed
+        return 2.0 + step / 2
+
+    clock(dying)
+    with pytest.raises(Killed):
+        timed(tiny_model, tmp_path / "run", save_every=3, eval=HELD_OUT)
+    clock(lambda _: 4.0)
+    run = burnish.resume(tmp_path / "run")
+    assert spent(run) == pytest.approx(60, abs=2)
+
+    clock(lambda _: 20.0)
+    recipe = str(run.folder / "config.toml")
+    assert not main(["run", recipe, "--out", str(tmp_path / "again")])
+    assert outcome(burnish.Run(tmp_path / "again")) == outcome(run)
+    assert config_of(burnish.Run(tmp_path / "again"))["pace"] == config_of(run)["pace"]
+
+    assert not main(["run", recipe, "--out", str(tmp_path / "wider"), "--batch-size", "4"])
+    assert len(training_rows(burnish.Run(tmp_path / "wider"))) == 3
+
+
+def test_a_finished_run_stays_finished_until_it_is_given_more(tiny_model, tmp_path, clock):
+    clock(lambda _: 20.0)
+    run = timed(tiny_model, tmp_path / "run")
+    for more, steps in [({}, 3), ({"minutes": 2}, 6), ({}, 6), ({"steps": 7}, 7), ({"minutes": 3}, 9)]:
+        assert len(training_rows(burnish.resume(run.folder, **more))) == steps == config_of(run)["steps"]
+    assert config_of(run)["minutes"] == 3
+    path = run.folder / "config.toml"
+    path.write_text(path.read_text().replace("minutes = 3.0", "minutes = 4"))
+    assert len(training_rows(burnish.resume(run.folder))) == 12
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"steps": 3}, "--steps or --minutes"),
+        ({"epochs": 1}, "--epochs or --minutes"),
+        ({"minutes": 0}, "greater than 0"),
+        ({"pace": "fast"}, "--pace is what"),
+        ({"minutes": None, "pace": "1.0 minutes: 0/3 3/3"}, "--pace is what"),
+    ],
+)
+def test_it_is_refused_beside_another_length(tiny_model, tmp_path, given, message):
+    with pytest.raises(InputError, match=message):
+        timed(tiny_model, tmp_path / "run", **given)
