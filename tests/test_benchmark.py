@@ -75,3 +75,35 @@ def test_a_data_folder_gives_the_rows_and_the_rewards(load, tmp_path, capsys):
     for job in jobs:
         assert job["rows"] == [row] * 12
         assert job["settings"]["reward"] == f"{tmp_path / 'rewards.py'}:last_number"
+
+
+def test_a_runs_time_is_where_its_score_first_reaches_the_target(load):
+    run = {
+        "steps": [{"seconds": s} for s in (1, 3, 2, 6)],
+        "held_out": [(0, 0.2), (2, 0.6), (3, 0.4), (4, 0.8)],
+    }
+    times = [load("race").time_to(target, run) for target in (0.4, 0.6, 0.7, 0.9)]
+    assert times == pytest.approx([2, 4, 10.5, float("inf")])
+
+
+def test_the_races_rewards(load):
+    tasks = load("race_tasks")
+    said = [
+        [{"content": text}] for text in ("It is Red.", "red or blue", " pin_blocked\n", "Tigers, a lemon")
+    ]
+    assert tasks.names_color(said[:2], ["red", "red"]) == [1, 0]
+    assert tasks.is_label(said[1:3], ["red", "pin_blocked"]) == [0, 1]
+    assert tasks.uses_words(said[3:], ["tiger, apple, lemon, piano, ocean, clock"]) == [2 / 6]
+    train, held_out = ({row["answer"] for row in rows} for rows in tasks.stories(None))
+    assert len(held_out) == 32 and not train & held_out
+
+
+def test_a_racer_is_evaluated_by_the_clock_and_stops_at_its_target(load, tiny_model, tmp_path):
+    settings = {"model": tiny_model, "reward": "regex:^", "max_new_tokens": 3, "eval": [{"prompt": "Bye"}]}
+    job = {
+        "rows": [{"prompt": "Hi"}],
+        "settings": settings | {"minutes": 9, "eval_every": 999},
+        "before": 0.5,
+    }
+    result = load("side_racer").run(job | {"marks": [1e-9], "target": 0.9}, tmp_path / "run")
+    assert (len(result["steps"]), result["held_out"]) == (1, [(0, 0.5), (1, 1.0)])

@@ -55,7 +55,7 @@ def test_the_store_the_passes_and_the_copies_stay_within_their_budgets(monkeypat
     with engine.rollout(REQUESTS, Sampling(30)) as rollout:
         while not rollout.finished:
             rollout.step()
-        layers = rollout._store._layers
+        layers = rollout._stepper.store._layers
     assert sum(each.nbytes for layer in layers for each in layer) == 60 * TOKEN_BYTES
     assert max(passes) == 3
     assert max(each.nbytes for each in copies) <= layers[0][0].nbytes

@@ -146,3 +146,25 @@ def test_completions_that_are_alike_go_through_the_head_once(monkeypatch):
     batch = assert_trains_as(build("llama"), model, groups)
     distinct = {(id(g), *c.ids[: end + 1]) for g in groups for c in g.completions for end in range(len(c))}
     assert rows == [len(distinct)] and len(distinct) < len(batch.targets)
+
+
+@needs_kernel
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "qwen2_moe"])
+def test_tapes_that_last_follow_the_weights_and_change_no_bit(model_type):
+    def rollout_of(engine, requests):
+        engine.model.replay.forget()
+        made = engine.generate(requests, Sampling(12, COLD), to_train=True)
+        groups = [Group(each.prompt, group) for each, group in zip(requests, made, strict=True)]
+        batch = Batch(groups, CPU)
+        return batch.targets, batch["sampler_logp"], engine.model.logps(batch)
+
+    lasting, steppers = engine_for(build(model_type)), []
+    lasting.model.keep_products(1e8)
+    for seed, requests in enumerate([WIDE[:2], WIDE[2:4], WIDE, WIDE[1:]]):
+        fresh = engine_for(build(model_type, seed))
+        fresh.model.keep_products(1e8)
+        lasting.model.module.load_state_dict(fresh.model.module.state_dict())
+        assert all(map(torch.equal, rollout_of(lasting, requests), rollout_of(fresh, requests)))
+        steppers.append(lasting._lasting)
+    assert steppers[1] is not steppers[2] is steppers[3]
+    assert bool(steppers[3]._tapes) == (model_type == "llama")

@@ -59,7 +59,7 @@ class Replay:
 
     @contextlib.contextmanager
     def keeping(self, nodes: list[int], slots: Slots) -> Iterator[None]:
-        """Around a pass over these nodes. `slots` is [2, rows or more], and a tape goes on reading it."""
+        """Around a pass that starts with these nodes. `slots` is [2, rows], which a tape goes on reading."""
         slots[:], firsts = NO_SLOT, {node: row for row, node in reversed(list(enumerate(nodes)))}
         for part, filled in enumerate(self._filled):
             for node, row in firsts.items():
@@ -68,12 +68,12 @@ class Replay:
         calls, parts = Counter[int](), {BODY}
 
         def keep(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            y, call = project(x, weight, bias), self._call(calls, x, weight, len(nodes))
+            y, call = project(x, weight, bias), self._call(calls, x, weight, slots.shape[1])
             if call or (weight.data_ptr() == self._head and x.shape[:-1] == (len(nodes),)):
                 if call not in self._products:
                     self._products[call] = y.new_empty(self._capacity, y.shape[-1])
                 parts.add(part := BODY if call else HEAD)
-                copy_rows(y, self._products[call], slots[part, : len(nodes)], scatter=True)
+                copy_rows(y, self._products[call], slots[part, : y.shape[-2]], scatter=True)
             return y
 
         with projecting(keep if self._capacity else None):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -15,8 +15,14 @@ from burnish.rollout.keeping import Keeper
 from burnish.rollout.padded import generate_padded
 from burnish.rollout.replaying import Trust
 from burnish.rollout.rollout import Rollout
-from burnish.rollout.scheduler import Usage
-from burnish.rollout.store import SizePlan
+from burnish.rollout.scheduler import Scheduler, Usage
+from burnish.rollout.seating import TABLE, Seating
+from burnish.rollout.stepper import Stepper
+from burnish.rollout.store import SizePlan, Store
+
+# A store of up to this size stays between training's rollouts, with the tapes that are bound to it. Those
+# that need more take so many steps that recording costs them little.
+LASTING_BYTES = 2**28
 
 
 class Engine:
@@ -38,6 +44,7 @@ class Engine:
         self._cache_bytes = cache_bytes
         self._token_budget = token_budget
         self._trust = Trust()
+        self._lasting: Stepper | None = None
         self.usage: Usage | None = None
         """Of the latest rollout. The padded path has none."""
 
@@ -55,7 +62,8 @@ class Engine:
     ) -> list[list[Completion]]:
         """Each request's completions. They do not depend on the other requests or on the budgets.
 
-        If they are `to_train`, the model's `replay` keeps what it can of their computation.
+        If they are `to_train`, the model's `replay` keeps what it can of their computation. Between such
+        calls the weights may change only in place.
         """
         if not requests:
             return []
@@ -84,8 +92,7 @@ class Engine:
                 self.model,
                 self._drafts(requests, sampling),
                 sampling,
-                self._trust,
-                Keeper(self.model.replay if to_train else None),
+                partial(self._stepper_for, to_train=to_train),
                 cache_tokens=self._cache_bytes // self._token_bytes,
                 token_budget=self._token_budget,
                 pausing=pausing,
@@ -112,8 +119,28 @@ class Engine:
             for each in requests
         ]
 
-    @cached_property
+    def _stepper_for(self, scheduler: Scheduler[Draft], to_train: bool) -> Stepper:
+        pages, page, table = scheduler.usage.pages, scheduler.usage.page_tokens, scheduler.widest_table
+        replay, is_in_c = self.model.replay if to_train else None, self._plan.attends_in_c
+        lasts = to_train and is_in_c and pages * page * self._token_bytes <= LASTING_BYTES
+        if lasts and (last := self._lasting):
+            is_alike = last.store.page_tokens == page and last.keeper.replay is replay
+            if is_alike and last.store.pages >= pages and last.seating.seats.shape[1] >= TABLE + table:
+                return last
+        if lasts:  # With room for longer prompts.
+            pages, table = pages + pages // 4, 2 * table
+        parts = Store(pages, page), Seating(table), Keeper(replay), self._trust
+        stepper = Stepper(self._backbone, *parts, attends_in_c=is_in_c, lasts=lasts)
+        if to_train:
+            self._lasting = stepper if lasts else None
+        return stepper
+
+    @property
     def _token_bytes(self) -> int:
+        return self._plan.bytes
+
+    @cached_property
+    def _plan(self) -> SizePlan:
         plan = SizePlan()
         self._backbone.run(self._backbone.inputs([0], [0]), plan)
-        return plan.bytes
+        return plan

@@ -14,22 +14,27 @@ class Keeper:
     """Without a `Replay`, it keeps nothing."""
 
     def __init__(self, replay: Replay | None) -> None:
-        self._replay = replay
+        self.replay = replay
         self._slots = np.empty((2, MAX_ROWS), np.int32)
         self._reached: dict[Draft, tuple[int, int]] = {}
         """A draft's latest node, and how many ids it had then."""
 
-    def prefilling(self, fills: list[Fill]) -> AbstractContextManager[None]:
-        if not self._replay:
-            return contextlib.nullcontext()
-        paths = (self._replay.add(ROOT, fill.before + fill.ids)[len(fill.before) :] for fill in fills)
-        nodes = [node for path in paths for node in path]
-        return self._replay.keeping(nodes, np.empty((2, len(nodes)), np.int32))
+    def begin(self) -> None:
+        """Before each rollout."""
+        self._reached.clear()
 
-    def decoding(self, drafts: list[Draft]) -> AbstractContextManager[None]:
-        if not self._replay:
+    def prefilling(self, fills: list[Fill]) -> AbstractContextManager[None]:
+        if not self.replay:
+            return contextlib.nullcontext()
+        paths = (self.replay.add(ROOT, fill.before + fill.ids)[len(fill.before) :] for fill in fills)
+        nodes = [node for path in paths for node in path]
+        return self.replay.keeping(nodes, np.empty((2, len(nodes)), np.int32))
+
+    def decoding(self, drafts: list[Draft], width: int) -> AbstractContextManager[None]:
+        """Around a step of `width` seats, and the head's pass over those of them that are taken."""
+        if not self.replay:
             return contextlib.nullcontext()
         for draft in drafts:
-            node, known = self._reached.get(draft) or (self._replay.add(ROOT, draft.prompt)[-1], 0)
-            self._reached[draft] = [node, *self._replay.add(node, draft.ids[known:])][-1], len(draft.ids)
-        return self._replay.keeping([self._reached[draft][0] for draft in drafts], self._slots)
+            node, known = self._reached.get(draft) or (self.replay.add(ROOT, draft.prompt)[-1], 0)
+            self._reached[draft] = [node, *self.replay.add(node, draft.ids[known:])][-1], len(draft.ids)
+        return self.replay.keeping([self._reached[draft][0] for draft in drafts], self._slots[:, :width])

@@ -1,18 +1,14 @@
 """The completions of one call while they are being written, a step at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from burnish.groups import Completion
 from burnish.model.language_model import LanguageModel
 from burnish.rollout.draft import Draft, Sampling
-from burnish.rollout.keeping import Keeper
 from burnish.rollout.prefill import prefill
-from burnish.rollout.replaying import Trust
 from burnish.rollout.sampler import extend_drafts
-from burnish.rollout.scheduler import Row, Scheduler
-from burnish.rollout.seating import Seating
+from burnish.rollout.scheduler import Fill, Row, Scheduler
 from burnish.rollout.stepper import Stepper
-from burnish.rollout.store import Store
 from burnish.rollout.twins import Twins
 
 
@@ -24,8 +20,7 @@ class Rollout:
         model: LanguageModel,
         drafts: list[list[Draft]],
         sampling: Sampling,
-        trust: Trust,
-        keeper: Keeper,
+        stepper_for: Callable[[Scheduler[Draft]], Stepper],
         *,
         cache_tokens: int,
         token_budget: int,
@@ -33,20 +28,14 @@ class Rollout:
     ) -> None:
         self.drafts = drafts
         """Those of each request."""
-        self._model, self._sampling, self._token_budget, self._pausing = (
-            model,
-            sampling,
-            token_budget,
-            pausing,
-        )
+        self._model, self._sampling = model, sampling
+        self._token_budget, self._pausing = token_budget, pausing
         self._scheduler = Scheduler(drafts, cache_tokens, pausing)
         self.usage = self._scheduler.usage
-        self._store = Store(self.usage.pages, self.usage.page_tokens)
-        self._seating = Seating(self._scheduler.widest_table)
-        self._stepper = Stepper(model.backbone, self._store, self._seating, trust)
+        self._stepper = stepper_for(self._scheduler)
+        self._stepper.keeper.begin()
         self._paused: dict[Draft, Row[Draft]] = {}
-        self._keeper = keeper
-        prefill(model.backbone, self._store, [self._scheduler.trunk()], token_budget, keeper)
+        self._prefill([self._scheduler.trunk()])
 
     @property
     def finished(self) -> bool:
@@ -63,18 +52,18 @@ class Rollout:
             return []
         for fills in self._scheduler.schedule():
             if fills:
-                prefill(self._model.backbone, self._store, fills, self._token_budget, self._keeper)
+                self._prefill(fills)
         rows = self._scheduler.running
         # A GPU's step takes as long for a few rows as for many, and copying pages would only add to it.
         twins = Twins(rows) if self._model.backbone.device.type == "cpu" else None
         seated = twins.seated if twins else rows
-        self._seating.seat(seated)
-        with self._keeper.decoding([row.draft for row in seated]):
+        self._stepper.seating.seat(seated)
+        with self._stepper.keeper.decoding([row.draft for row in seated], self._stepper.width):
             logits = self._model.head.logits(self._stepper.states())
         seats = twins.seats if twins and len(seated) < len(rows) else None
         extend_drafts([row.draft for row in rows], logits, self._sampling, seats)
         if twins and seats:
-            self._store.copy_pages(twins.pages_to_copy(self._pausing))
+            self._stepper.store.copy_pages(twins.pages_to_copy(self._pausing))
         paused = []
         for row in [row for row in rows if row.draft.done]:
             if self._pausing and row.draft.ended:
@@ -99,8 +88,11 @@ class Rollout:
         self._scheduler.finish(self._paused.pop(draft))
 
     def close(self) -> None:
-        """Free the pages and the graphs. The drafts stay."""
-        del self._stepper, self._store
+        """Let go of the pages and the graphs. The drafts stay."""
+        del self._stepper
 
     def completions(self) -> list[list[Completion]]:
         return [[draft.completion(self._sampling.temperature) for draft in group] for group in self.drafts]
+
+    def _prefill(self, fills: list[Fill]) -> None:
+        prefill(self._model.backbone, self._stepper.store, fills, self._token_budget, self._stepper.keeper)

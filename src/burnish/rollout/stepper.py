@@ -1,6 +1,4 @@
-"""Runs the decoding steps of one store, from a tape on a CPU and from graphs on a GPU where they can be."""
-
-from dataclasses import dataclass
+"""Runs the decoding steps of one store, from tapes on a CPU and from graphs on a GPU where they can be."""
 
 import torch
 from torch import Tensor
@@ -8,57 +6,76 @@ from torch import Tensor
 from burnish.model.backbone import Backbone
 from burnish.model.kernel import Tape
 from burnish.rollout.decoding import Step, Way
+from burnish.rollout.keeping import Keeper
 from burnish.rollout.replaying import Replayer, Trust
 from burnish.rollout.seating import Seating
 from burnish.rollout.store import Store
 
-# A tape holds every intermediate result, and wider steps spend little of their time in Python.
-MAX_TAPED_ROWS = 64
-# Within a bucket, the kernel is as fast on more rows, so a finished row idles and the tape is kept.
-BUCKET_ROWS = 4
-
-
-@dataclass
-class Recording:
-    """It reads the seating's own memory."""
-
-    tape: Tape
-    states: Tensor
-
-    def serves(self, rows: int) -> bool:
-        taped = len(self.states)
-        return rows <= taped and (rows - 1) // BUCKET_ROWS == (taped - 1) // BUCKET_ROWS
+# The kernel is about as fast on a whole bucket as on part of it, so the spare seats idle. A tape holds every
+# intermediate result, and wider steps spend little of their time in Python.
+BUCKETS = (1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64)
+WIDEST_LASTING_TAPE = 32
 
 
 class Stepper:
-    def __init__(self, backbone: Backbone, store: Store, seating: Seating, trust: Trust) -> None:
-        self._backbone, self._store, self._seating, self._trust = backbone, store, seating, trust
+    """One that `lasts` serves many rollouts, so it records each narrow bucket at once and keeps the tape.
+
+    A step's width follows from its rows alone, so no result depends on what was recorded before.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        store: Store,
+        seating: Seating,
+        keeper: Keeper,
+        trust: Trust,
+        *,
+        attends_in_c: bool,
+        lasts: bool,
+    ) -> None:
+        self.store, self.seating, self.keeper, self.lasts = store, seating, keeper, lasts
+        self._backbone, self._trust = backbone, trust
+        self._buckets = BUCKETS if attends_in_c else ()
         self._replayer: Replayer | None = None
-        self._rows = 0
-        self._recording: Recording | None = None
+        self._last_width = 0
+        self._tapes: dict[int, tuple[Tape, Tensor]] = {}
+        """By width, each with the states that it writes. They read the seating's own memory."""
         self._can_record = True
+
+    @property
+    def width(self) -> int:
+        """The seats that the next step computes."""
+        return next((each for each in self._buckets if each >= self.seating.taken), self.seating.taken)
 
     def states(self) -> Tensor:
         """The new state of each seated row. The next call may overwrite it."""
         if self._replayer and (states := self._replayer.states()) is not None:
             return states
-        rows, self._replayer = self._seating.taken, None
-        if self._recording and self._recording.serves(rows):
-            self._recording.tape.play()
-            return self._recording.states[:rows]
-        seats = self._seating.seats[:rows]
-        step = Step(self._store, seats, torch.from_numpy(seats).to(self._backbone.device))
-        # Recording takes longer than running, so it waits for a width that has lasted a step.
-        if rows != self._rows or not self._can_record or rows > MAX_TAPED_ROWS:
-            self._rows, self._recording = rows, None
+        width, self._replayer = self.width, None
+        # Recording takes longer than running, so a tape that will not last waits for a width that has.
+        is_worth_a_tape = width == self._last_width or self._is_lasting(width)
+        self._last_width = width
+        self._tapes = {
+            key: each for key, each in self._tapes.items() if key == width or self._is_lasting(key)
+        }
+        if width in self._tapes:
+            tape, states = self._tapes[width]
+            tape.play()
+            return states[: self.seating.taken]
+        seats = self.seating.seats[:width]
+        step = Step(self.store, seats, torch.from_numpy(seats).to(self._backbone.device))
+        if is_worth_a_tape and self._can_record and width in self._buckets:
+            with Tape() as tape:
+                states = step.run(self._backbone)
+            self._can_record = tape.is_playable
+            self._tapes |= {width: (tape, states)} if tape.is_playable else {}
+        else:
             states = step.run(self._backbone)
-            self._can_record &= step.ways == {Way.C}
-            # Only now, since the kernels' own checks read from the device in the first step that meets them.
-            if step.ways == {Way.TRITON} and self._trust.holds():
-                self._replayer = Replayer(self._backbone, self._store, self._seating, self._trust)
-            return states
-        with Tape() as tape:
-            states = step.run(self._backbone)
-        self._can_record = tape.is_playable
-        self._recording = Recording(tape, states) if tape.is_playable else None
-        return states
+        # Only now, since the kernels' own checks read from the device in the first step that meets them.
+        if step.ways == {Way.TRITON} and self._trust.holds():
+            self._replayer = Replayer(self._backbone, self.store, self.seating, self._trust)
+        return states if width == self.seating.taken else states[: self.seating.taken]
+
+    def _is_lasting(self, width: int) -> bool:
+        return self.lasts and width <= WIDEST_LASTING_TAPE

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from burnish.model.attention import Scoring
+from burnish.model.kernel import takes_decoding
 
 
 class Store:
@@ -35,11 +36,13 @@ class Store:
 
 
 class SizePlan:
-    """Measures the bytes that one token takes in the store."""
+    """Measures the bytes that one token takes in the store, and whether the C kernel can read them all."""
 
     def __init__(self) -> None:
         self.bytes = 0
+        self.attends_in_c = True
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self.bytes += key[0].nbytes + value[0].nbytes
+        self.attends_in_c &= scoring.is_plain and takes_decoding(query, key, value)
         return query.new_zeros(*query.shape[:2], value.shape[2])

@@ -92,7 +92,7 @@ class Footprint:
             token_budget=settings.token_budget or footprint.token_budget,
             cache_gb=settings.cache_gb or footprint.cache_gb,
         )
-        can_replay = has_c_kernel and footprint.is_trained and footprint.shards == 1
+        can_replay = has_c_kernel and footprint.is_trained and not settings.shard
         if not (can_replay and isinstance(settings, OnlineSettings)):
             return footprint
         spare = min(
@@ -112,7 +112,7 @@ class Footprint:
             "optimiser": 8 * self._trainable / self.shards,
             "frozen models": sum(map(self._frozen_bytes, frozen))
             + sum(4 * e.parameters - (4 - self.number_bytes) * e.in_layers for e in self.rewards),
-            "sampling's products": min(self.replay_gb * GB, self.sampled_tokens * self._replayed_token_bytes),
+            "kept from sampling": min(self.replay_gb * GB, self.sampled_tokens * self._replayed_token_bytes),
             "runtime": RUNTIME,
         }
 

@@ -50,7 +50,8 @@ class Sampler:
 
         def generate(share: list[Group]) -> list[list[Completion]]:
             requests = [Request(each.prompt, samples, (seed, noise, each.serial)) for each in share]
-            to_train = noise == TRAINING_NOISE and not runtime.rounds_alike
+            # A sharded model samples from a copy that is gathered anew.
+            to_train = noise == TRAINING_NOISE and not (runtime.rounds_alike or runtime.settings.shard)
             return runtime.engine.generate(requests, sampling, to_train=to_train)
 
         with runtime.timer.phase("generate"):

@@ -1,10 +1,10 @@
 """How many steps a run will have made at its end. With --minutes or --resample that is an estimate."""
 
 import math
+from dataclasses import dataclass, field
 
 from burnish.config.pace import Pace
 from burnish.training.job import Job
-from burnish.training.saving.checkpoint import Progress
 
 # The steps that are left are planned anew when the clock puts them off by more than this share.
 SLACK = 0.1
@@ -12,14 +12,34 @@ SLACK = 0.1
 RECENCY = 0.2
 
 
-def planned_steps(job: Job, done: int, progress: Progress) -> int:
+@dataclass
+class Spent:
+    """What a run has used of its rows and its minutes. Checkpoints hold it, as part of `Progress`."""
+
+    rows_drawn: int = 0
+    extra_batches: int = 0
+    """Draws beyond one a step."""
+    training_seconds: float = 0.0
+    step_seconds: float = 0.0
+    """A running mean."""
+    pace: list[list[int]] = field(default_factory=list)
+    """The `plans` of a `Pace`."""
+
+    def count_step(self, seconds: float, done: int) -> None:
+        """The first step is slower than the rest, so the second replaces it in the mean."""
+        weight = max(RECENCY, 1 / max(done - 1, 1)) if self.step_seconds else 1
+        self.step_seconds += weight * (seconds - self.step_seconds)
+        self.training_seconds += seconds
+
+
+def planned_steps(job: Job, done: int, spent: Spent) -> int:
     settings = job.settings
     if settings.minutes:
         recorded = Pace.read(settings.pace, settings.minutes)
-        return recorded.steps_after(done) if recorded.is_whole else _by_the_clock(job, done, progress)
-    if not progress.extra_batches or math.isinf(left := rows_left(job, progress.rows_drawn)):
+        return recorded.steps_after(done) if recorded.is_whole else _by_the_clock(job, done, spent)
+    if not spent.extra_batches or math.isinf(left := rows_left(job, spent.rows_drawn)):
         return job.steps
-    return done + math.ceil(left * done / progress.rows_drawn)
+    return done + math.ceil(left * done / spent.rows_drawn)
 
 
 def rows_left(job: Job, drawn: int) -> float:
@@ -31,17 +51,10 @@ def rows_left(job: Job, drawn: int) -> float:
     return max(epochs * rows + batches * settings.batch_size - drawn, 0)
 
 
-def count_step(progress: Progress, seconds: float, done: int) -> None:
-    """The first step is slower than the rest, so the second replaces it in the mean."""
-    weight = max(RECENCY, 1 / max(done - 1, 1)) if progress.step_seconds else 1
-    progress.step_seconds += weight * (seconds - progress.step_seconds)
-    progress.training_seconds += seconds
-
-
-def _by_the_clock(job: Job, done: int, progress: Progress) -> int:
+def _by_the_clock(job: Job, done: int, spent: Spent) -> int:
     assert job.settings.minutes
-    if not progress.step_seconds:
+    if not spent.step_seconds:
         return done + job.steps
-    left = max(round((60 * job.settings.minutes - progress.training_seconds) / progress.step_seconds), 0)
-    planned = progress.pace[-1][1] - done if progress.pace else 0
+    left = max(round((60 * job.settings.minutes - spent.training_seconds) / spent.step_seconds), 0)
+    planned = spent.pace[-1][1] - done if spent.pace else 0
     return done + (planned if abs(left - planned) <= SLACK * planned else left)

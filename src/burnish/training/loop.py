@@ -27,7 +27,7 @@ from burnish.seeding import seeded
 from burnish.training.evaluation import evaluate, note_if_best
 from burnish.training.interruptions import Abandoned, Interruptions
 from burnish.training.job import FEWEST_EVALUATED_STEPS, Job, eval_every_for
-from burnish.training.length import count_step, planned_steps, rows_left
+from burnish.training.length import planned_steps, rows_left
 from burnish.training.optimizer import Optimizer, lr_factor
 from burnish.training.saving.checkpoint import Checkpoint, Progress
 from burnish.training.saving.logbook import Logbook, kept_models
@@ -225,7 +225,7 @@ class Trainer:
 
         phases = self.runtime.timer.lap()
         phases["training_step"] = sum(phases.values())
-        count_step(self.progress, processes.first(lambda: phases["training_step"]), state.global_step)
+        self.progress.count_step(processes.first(lambda: phases["training_step"]), state.global_step)
         state.max_steps = planned_steps(self.job, state.global_step, self.progress)
         self._record_pace()
         for phase, seconds in phases.items():

@@ -23,6 +23,7 @@ from burnish.runlog.files import recover, remove
 from burnish.runlog.manifest import find_damage, foreign_files, write_manifest
 from burnish.runlog.run import CONFIG, PROGRESS, RESUME, STATE, Run, checkpoint_path, checkpoints
 from burnish.runlog.state import TrainerState
+from burnish.training.length import Spent
 
 log = logging.getLogger("burnish")
 
@@ -40,19 +41,10 @@ class Result:
 
 
 @dataclass
-class Progress:
+class Progress(Spent):
     """How far a run has come, beyond trainer_state.json. A new field needs a default, for stored runs."""
 
-    rows_drawn: int = 0
-    extra_batches: int = 0
-    """Draws beyond one a step."""
     seconds: float = 0.0
-    training_seconds: float = 0.0
-    """Of those, the ones in steps."""
-    step_seconds: float = 0.0
-    """A running mean."""
-    pace: list[list[int]] = field(default_factory=list)
-    """The `plans` of a `Pace`."""
     processes: int = 1
     steps_with_gradient: int = 0
     evaluated_step: int | None = None
