@@ -47,22 +47,24 @@ class Cost:
         return self.layers * len(keys_seen) + self.head * scored, self.attention * sum(keys_seen)
 
 
-def useful_flops(groups, forward_only, trained_groups, policy, *, frozen=False):
-    """The FLOPs of a step's matrix products.
+def training_flops(groups, policy, *, frozen=False, sampled=False):
+    """Of the matrix products in the forward and backward passes over the groups that were not skipped.
 
-    Each model in `forward_only` (sampler, reference, teacher) makes one pass over all the groups. Training
-    makes a forward pass and a backward pass of twice its cost, over the groups that were not skipped. In any
-    pass, a prefix that prompts share counts once, a prompt counts once for its whole group, the head counts
-    only where a token is predicted, and attention counts only the keys that the causal mask shows.
+    The backward pass costs twice the forward pass, or as much if LoRA has the weights `frozen`. Where the
+    groups were `sampled`, the forward products with weights count for nothing, as they could all be replayed.
 
-    Tokens with which a group's completions start alike count for each of them, though training shares them.
-    Under LoRA the weights are `frozen`, which halves their backward pass. The adapters are left out.
-
-    Padding, recomputation, element-wise work and the optimiser count for nothing, though their time does.
+    In any pass, a prefix that prompts share counts once, a prompt counts once for its whole group, the head
+    counts only where a token is predicted, and attention counts only the keys that the causal mask shows.
+    Tokens with which a group's completions start alike count for each of them, though they are shared.
+    Adapters, padding, recomputation and element-wise work count for nothing, though their time does.
     """
-    weights, attention = policy.forward(trained_groups)
-    training = (2 if frozen else 3) * weights + 3 * attention
-    return sum(sum(model.forward(groups)) for model in forward_only) + training
+    weights, attention = policy.forward(groups)
+    return (3 - frozen - sampled) * weights + 3 * attention
+
+
+def forward_flops(groups, models):
+    """Of one pass over all the groups by each of these: the sampler, a reference, a teacher."""
+    return sum(sum(model.forward(groups)) for model in models)
 
 
 def matmul_peak(device, dtype):

@@ -55,10 +55,13 @@ def comparison(ours, theirs):
 def breakdown(ours, phases, peak):
     steps = [step for each in ours for step in timed(each)]
     rate = sum(step["flops"] for step in steps) / sum(step["seconds"] for step in steps)
+    training = sum(step["training_flops"] for step in steps)
+    in_training = sum(step["phases"].get("forward_backward", 0) for step in steps)
     cells = {phase: f"{fmean(step['phases'].get(phase, 0) for step in steps):.2f}" for phase in phases}
     return (
         cells
         | {"useful GFLOP/s": f"{rate / 1e9:.0f}", "share of peak": f"{rate / peak:.0%}"}
+        | {"in training": f"{training / in_training / peak:.0%}" if training else "-"}
         | {"estimated GB": f"{max(each['estimated_gb'] for each in ours):.1f}"}
     )
 

@@ -3,14 +3,15 @@
 from unittest.mock import patch
 
 import torch
-from flops import Cost, matmul_peak, useful_flops
+from flops import Cost, forward_flops, matmul_peak, training_flops
 from measure import increments, peak_gb, step_record
 
 import burnish
+from burnish.config.recipe import read_toml
 from burnish.data import PROMPTS, Renderer, open_table
 from burnish.model.hub import load_tokenizer
 from burnish.model.kernel import kernel_name
-from burnish.runlog.run import read_lines, samples_path
+from burnish.runlog.run import config_path, read_lines, samples_path
 
 
 def sampled_groups(trained, step, prompts):
@@ -47,6 +48,7 @@ def run(job, out):
     )
     prompts = [renderer.prompt_ids(table[index]) for index in range(len(table))]
     policy, log, steps = Cost.of(settings.model), trained.history, []
+    replays = bool(read_toml(config_path(trained)).get("replay_gb"))
     # One pass samples or, in DPO, is the reference's.
     forward_only, frozen = [policy], "lora_rank" in job["settings"]
     if job["settings"].get("kl_coef"):
@@ -63,6 +65,8 @@ def run(job, out):
         skipped = row.get("frac_groups_skipped", 0.0)
         phases = {key.removeprefix("timer/"): row[key] for key in row if key.startswith("timer/")}
         del phases["training_step"]
+        kinds = {"frozen": frozen, "sampled": replays}
+        training = training_flops(with_advantage if skipped else groups, policy, **kinds)
         steps.append(
             step_record(
                 row["step_time"],
@@ -71,9 +75,8 @@ def run(job, out):
                 tied=row.get("frac_reward_zero_std"),
                 skipped=skipped,
                 phases=phases,
-                flops=useful_flops(
-                    groups, forward_only, with_advantage if skipped else groups, policy, frozen=frozen
-                ),
+                flops=forward_flops(groups, forward_only) + training,
+                training_flops=training,
             )
         )
     machine = {

@@ -26,6 +26,7 @@ def grpo(reward, prompts, samples, cap, **more):
 
 CHAT = grpo("polite", 2, 8, cap=128, kl_coef=0.04)
 ARITH = grpo("last_number", 4, 4, cap=128)
+SKIPPING = {"": {}, "no skipping": {"skip_flat_groups": False}}
 DISTILL = {
     "teacher": LARGER,
     "divergence": "reverse",
@@ -36,8 +37,8 @@ DISTILL = {
 
 WORKLOADS = {
     "chat": Workload("GRPO", "chat", CHAT),
-    "arith": Workload("GRPO", "arith", ARITH, {"": {}, "no skipping": {"skip_flat_groups": False}}),
-    "lookup": Workload("GRPO", "lookup", grpo("last_number", 2, 8, cap=32)),
+    "arith": Workload("GRPO", "arith", ARITH, SKIPPING),
+    "lookup": Workload("GRPO", "lookup", grpo("last_number", 2, 8, cap=32), SKIPPING),
     "pairs": Workload("DPO", "pairs", {"batch_size": 8, "beta": 0.1}),
     "distill": Workload(
         "Distill", "chat", DISTILL, {name: {"estimator": name} for name in ("sampled", "full")}

@@ -48,8 +48,9 @@ def test_flops_count_shared_prefixes_once_and_train_only_the_groups_given(load):
     flops = load("flops")
     tokens = flops.Cost(layers=1, head=0, attention=0)
     groups = [([7, 8, 1], [3, 2]), ([7, 8, 2, 3], [1, 5])]
-    assert flops.useful_flops(groups, [tokens], [], tokens) == (2 + 1 + 2) + (2 + 1 + 0 + 4)
-    assert flops.useful_flops(groups, [], groups[:1], tokens) == 3 * (3 + 2 + 1)
+    assert flops.forward_flops(groups, [tokens]) == (2 + 1 + 2) + (2 + 1 + 0 + 4)
+    assert flops.training_flops(groups[:1], tokens) == 3 * (3 + 2 + 1)
+    assert flops.training_flops(groups[:1], tokens, sampled=True) == 2 * (3 + 2 + 1)
 
 
 def test_the_ratio_is_the_median_of_each_run_s_own(load):

@@ -256,8 +256,8 @@ def test_a_run_in_which_rows_give_way_resumes_bit_identical(tiny_model, tmp_path
     set_pages(monkeypatch, 4)
     real, recomputed = Engine.generate, []
 
-    def generate(engine, *arguments):
-        completions = real(engine, *arguments)
+    def generate(engine, *arguments, **options):
+        completions = real(engine, *arguments, **options)
         recomputed.append(engine.usage.recomputed_tokens)
         return completions
 
