@@ -94,3 +94,21 @@ def test_the_example_runs_as_a_script(tiny_model, tmp_path, monkeypatch):
     )
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert "eval_reward" in read_rows(tmp_path / "metrics.jsonl")[-1] and (tmp_path / "final").is_dir()
+
+
+def test_a_reference_that_it_loads_itself_gives_no_gradient_by_rounding(model):
+    class StayClose(burnish.OnlineMethod):
+        def load(self, models):
+            super().load(models)
+            self.start = models.reference()
+
+        def collect(self, groups):
+            self.add_logps(groups, "start", self.start)
+            return groups
+
+        def loss(self, batch):
+            return (self.policy.logps(batch) - batch["start"]).square()
+
+    settings = {"model": model, "max_new_tokens": 8, "steps": 2, "replay_gb": 0.1}
+    trace = train(StayClose.Settings, StayClose, **settings, **given_rewards(REWARDS))
+    assert [step.log["grad_norm"] for step in trace.steps] == [0, 0]

@@ -168,3 +168,16 @@ def test_tapes_that_last_follow_the_weights_and_change_no_bit(model_type):
         steppers.append(lasting._lasting)
     assert steppers[1] is not steppers[2] is steppers[3]
     assert bool(steppers[3]._tapes) == (model_type == "llama")
+
+
+@needs_kernel
+def test_a_layer_that_runs_again_is_replayed_again_to_the_bit():
+    """Or a router near a tie would choose another expert for the backward pass."""
+    results = []
+    for budget in (1e9, 10):
+        model, groups = sampled_to_train(build("qwen2_moe"))
+        total = model.logps(Batch(groups, CPU, budget)).sum()
+        torch.autograd.grad(total, model.module.model.embed_tokens.weight, retain_graph=True)
+        total.backward()
+        results.append(gradients(model.module))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

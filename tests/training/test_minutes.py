@@ -3,13 +3,14 @@
 import tomllib
 
 import pytest
-from jobs import HELD_OUT, grpo, training_rows
+from jobs import HELD_OUT, grpo, training_rows, write_rows
 from resuming import outcome
 
 import burnish
 from burnish.cli import main
 from burnish.errors import InputError
 from burnish.runtime.runtime import Timer
+from burnish.training.length import Spent
 from burnish.training.loop import Trainer
 
 
@@ -98,6 +99,38 @@ def test_a_finished_run_stays_finished_until_it_is_given_more(tiny_model, tmp_pa
     path = run.folder / "config.toml"
     path.write_text(path.read_text().replace("minutes = 3.0", "minutes = 4"))
     assert len(training_rows(burnish.resume(run.folder))) == 12
+
+
+@pytest.mark.parametrize("has_times", [True, False])
+def test_a_run_of_steps_goes_on_to_so_many_minutes_in_all(
+    tiny_model, tmp_path, clock, monkeypatch, has_times
+):
+    clock(lambda _: 10.0)
+    with monkeypatch.context() as patch:
+        if not has_times:  # As in a checkpoint of format 1.
+            patch.setattr(Spent, "count_step", lambda *_: None)
+        run = grpo(tiny_model, tmp_path / "run", lr_schedule="linear")
+    assert spent(burnish.resume(run.folder, minutes=1)) == 60
+    clock(lambda _: 30.0)
+    assert not main(["run", str(run.folder / "config.toml"), "--out", str(tmp_path / "again")])
+    assert outcome(burnish.Run(tmp_path / "again"))[1] == outcome(run)[1]
+
+
+def test_a_restart_keeps_the_interval_of_evaluations(tiny_model, tmp_path, clock, monkeypatch):
+    def dying(step):
+        if step == 13:
+            raise Killed
+        return 2.0
+
+    monkeypatch.setattr("burnish.launcher.restarts", lambda: True)
+    data = write_rows(tmp_path / "many.jsonl", [{"prompt": f"Say {n}"} for n in range(900)])
+    settings = {"data": data, "eval": HELD_OUT, "max_new_tokens": 2}
+    clock(dying)
+    with pytest.raises(Killed):
+        timed(tiny_model, tmp_path / "run", **settings)
+    clock(lambda _: 2.0)
+    run = timed(tiny_model, tmp_path / "run", **settings)
+    assert [row["step"] for row in run.history if "eval_reward" in row] == [0, 10, 20, 30]
 
 
 @pytest.mark.parametrize(

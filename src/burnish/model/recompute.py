@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from burnish.model.family import blocks_of
+from burnish.model.kernel import Projecting
 
 
 @contextlib.contextmanager
@@ -29,12 +30,17 @@ def recomputing(body: nn.Module, tokens: int, budget: float) -> Iterator[None]:
         chosen += [each for each in _adapted_experts(body) if each not in inside]
     for layer in chosen:
         # transformers' own switch works only in training mode, which would also turn dropout on.
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=_twice_alike)
     try:
         yield
     finally:
         for layer in chosen:
             del layer.forward
+
+
+def _twice_alike() -> tuple[contextlib.nullcontext[None], Projecting]:
+    """Replayed products round otherwise than fresh ones, which could turn a router's choice."""
+    return contextlib.nullcontext(), Projecting.as_now()
 
 
 def _adapted_experts(body: nn.Module) -> list[nn.Module]:

@@ -7,7 +7,7 @@ only: at a GPU's sizes, all the memory would hold a few hundredths of a step.
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from burnish.groups import Batch
-from burnish.model.kernel import copy_rows, project, projecting
+from burnish.model.kernel import Projecting, copy_rows, project
 from burnish.model.tree import Tree
 
 ROOT, UNKNOWN = -1, -2
@@ -76,7 +76,7 @@ class Replay:
                 copy_rows(y, self._products[call], slots[part, : y.shape[-2]], scatter=True)
             return y
 
-        with projecting(keep if self._capacity else None):
+        with Projecting(keep if self._capacity else None):
             yield
         # A pass that was played from a tape made no call here.
         if made := {(weight, use) for weight, uses in calls.items() for use in range(uses)}:
@@ -108,15 +108,15 @@ class Replay:
         nodes: list[int] = []
         for parent, token in zip(tree.parents(), tree.ids, strict=True):
             nodes.append(self._nodes.get((ROOT if parent < 0 else nodes[parent], token), UNKNOWN))
-        slots, calls = self._slots(nodes, BODY), Counter[int]()
+        slots = self._slots(nodes, BODY)
         missing = _missing(slots)
 
-        def recall(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        def recall(calls: Counter[int], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             if (call := self._call(calls, x, weight, len(slots))) not in (self._in_every_pass or ()):
                 return project(x, weight, bias)
             return _recall(self._products[call], slots, missing, x, weight, bias)
 
-        return projecting(recall if len(missing) < len(slots) else None)
+        return Projecting(_Counting(recall) if len(missing) < len(slots) else None)
 
     def logits(self, slots: Slots, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """The head's products for these slots, unless none of them is kept."""
@@ -137,6 +137,19 @@ class Replay:
 
     def _slots(self, nodes: list[int], part: int) -> Slots:
         return np.array([node if node in self._filled[part] else NO_SLOT for node in nodes], np.int32)
+
+
+class _Counting:
+    """A projection that counts its calls. A copy counts on from the same point, apart from the original."""
+
+    def __init__(self, projection: Callable[..., Tensor], calls: Counter[int] | None = None) -> None:
+        self._projection, self._calls = projection, Counter(calls)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._projection(self._calls, x, weight, bias)
+
+    def __copy__(self) -> "_Counting":
+        return _Counting(self._projection, self._calls)
 
 
 def _missing(slots: Slots) -> Tensor:

@@ -20,8 +20,8 @@ from burnish.rollout.seating import TABLE, Seating
 from burnish.rollout.stepper import Stepper
 from burnish.rollout.store import SizePlan, Store
 
-# A store of up to this size stays between training's rollouts, with the tapes that are bound to it. Those
-# that need more take so many steps that recording costs them little.
+# Where there is memory for a replay, a store of up to this size stays between training's rollouts too, with
+# the tapes that are bound to it. Those that need more take so many steps that recording costs them little.
 LASTING_BYTES = 2**28
 
 
@@ -122,7 +122,7 @@ class Engine:
     def _stepper_for(self, scheduler: Scheduler[Draft], to_train: bool) -> Stepper:
         pages, page, table = scheduler.usage.pages, scheduler.usage.page_tokens, scheduler.widest_table
         replay, is_in_c = self.model.replay if to_train else None, self._plan.attends_in_c
-        lasts = to_train and is_in_c and pages * page * self._token_bytes <= LASTING_BYTES
+        lasts = bool(replay) and is_in_c and pages * page * self._token_bytes <= LASTING_BYTES
         if lasts and (last := self._lasting):
             is_alike = last.store.page_tokens == page and last.keeper.replay is replay
             if is_alike and last.store.pages >= pages and last.seating.seats.shape[1] >= TABLE + table:

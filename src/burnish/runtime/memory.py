@@ -14,6 +14,7 @@ from burnish.model.device import total_memory
 from burnish.model.kernel import kernel_name, pieces
 from burnish.model.size import Size
 from burnish.rewards import Rewards
+from burnish.rollout.engine import LASTING_BYTES
 
 GB = 1e9
 # Python, torch and the tokenizer on a CPU; the driver's context and workspaces elsewhere.
@@ -24,6 +25,8 @@ CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
 # Sampling's products get at most this many times the weights' memory, about 1,600 tokens of a 135M model.
 REPLAY_WEIGHTS = 2.5
+# The tapes that last have about a hundred rows, each of which holds twice its linear layers' outputs.
+TAPED_OUTPUTS = 200
 # How much more transformers' own norms and activations keep, by the bytes of a number, as counted on Qwen3.
 UNFUSED_FACTORS = {2: 1.6, 4: 1.25}
 # Without the C kernel, float32 attends in masked calls, which keep about this many more copies
@@ -112,7 +115,7 @@ class Footprint:
             "optimiser": 8 * self._trainable / self.shards,
             "frozen models": sum(map(self._frozen_bytes, frozen))
             + sum(4 * e.parameters - (4 - self.number_bytes) * e.in_layers for e in self.rewards),
-            "kept from sampling": min(self.replay_gb * GB, self.sampled_tokens * self._replayed_token_bytes),
+            "kept from sampling": self._kept_from_sampling,
             "runtime": RUNTIME,
         }
 
@@ -160,8 +163,14 @@ class Footprint:
         return self.number_bytes * self.trained[0].cached
 
     @property
-    def _replayed_token_bytes(self) -> int:
-        return 4 * (self.trained[0].layer_outputs + self.trained[0].vocabulary)
+    def _kept_from_sampling(self) -> float:
+        """Its products, and the pages and the tapes that last."""
+        if not self.replay_gb:
+            return 0
+        policy, pages = self.trained[0], self.sampled_tokens * self.cached_token_bytes
+        products = 4 * self.sampled_tokens * (policy.layer_outputs + policy.vocabulary)
+        tapes = TAPED_OUTPUTS * 4 * policy.layer_outputs
+        return min(self.replay_gb * GB, products) + (pages + tapes if pages <= LASTING_BYTES else 0)
 
     @property
     def _parameters(self) -> int:

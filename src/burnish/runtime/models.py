@@ -51,6 +51,8 @@ class Models:
         """
         self._settings = settings
         self._renderer = renderer
+        self.is_compared = False
+        """Whether a reference or a frozen model has been loaded."""
         self._checkpoint = checkpoint
         self.device = torch.device(settings.device)
         self._compute_dtype: torch.dtype = getattr(torch, settings.dtype)
@@ -79,7 +81,7 @@ class Models:
 
     def reference(self) -> LanguageModel:
         """The policy as it was before the first step. Under LoRA it shares the policy's weights."""
-        name = self._settings.model
+        name, self.is_compared = self._settings.model, True
         # Its weights are rounded just as the policy's are, so that the two agree exactly at the start.
         dtype = self._compute_dtype if self._is_sharded else torch.float32
         if not self._settings.lora_rank:
@@ -90,6 +92,7 @@ class Models:
         )
 
     def frozen(self, name: str) -> LanguageModel:
+        self.is_compared = True
         return _compacted(self.for_sampling(name))
 
     def for_sampling(self, name: str) -> LanguageModel:

@@ -139,8 +139,8 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
     steps = settings.steps or math.ceil((settings.epochs or 1) * math.ceil(rows / settings.batch_size))
     if settings.minutes:
         steps = max(steps, FEWEST_EVALUATED_STEPS)  # Only until a step has been timed.
-    elif settings.warmup_steps >= steps:
-        log.warning("The run's %d steps all lie within --warmup-steps, so it never reaches --lr.", steps)
+    else:
+        warn_of_long_warmup(settings, steps)
     lora = _lora(settings)
     if (lr := settings.lr) is None:
         parameters = Size.of(settings.model, settings.trust_remote_code).parameters
@@ -149,6 +149,11 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
     return (
         lora | pace | {"steps": steps, "lr": lr, "eval_every": settings.eval_every or eval_every_for(steps)}
     )
+
+
+def warn_of_long_warmup(settings: Settings, steps: int) -> None:
+    if settings.warmup_steps >= steps:
+        log.warning("The run's %d steps all lie within --warmup-steps, so it never reaches --lr.", steps)
 
 
 def eval_every_for(steps: int) -> int:

@@ -66,7 +66,9 @@ def begin(settings: Settings, method: MethodClass, display: Display) -> Summary:
         if launcher.restarts() and processes.first(config_path(run).exists):
             # The budgets may have been halved since the command first ran.
             recorded = processes.first(lambda: read_toml(config_path(run)))
-            budgets = {name: recorded[name] for name in BUDGETS if name in recorded}
+            is_paced = settings.minutes and not settings.eval_every
+            kept = (*BUDGETS, "eval_every") if is_paced else BUDGETS
+            budgets = {name: recorded[name] for name in kept if name in recorded}
             return _go_on(
                 _with_kept_models(settings, recorded).settled(**budgets), method, display, is_restart=True
             )
@@ -101,6 +103,7 @@ def _go_on(
         start, damaged = processes.first(lambda: last_whole(run))
         job.weights = processes.first(lambda: checked_digests(job, run, start))
         if start:
+            start.progress.catch_up(start.state)
             processes.gather(lambda: review_changes(job, start, allow_changed_data))
             done = start.state.global_step
             is_over = done == planned_steps(job, done, start.progress)

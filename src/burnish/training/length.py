@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from burnish.config.pace import Pace
+from burnish.runlog.state import TrainerState
 from burnish.training.job import Job
 
 # The steps that are left are planned anew when the clock puts them off by more than this share.
@@ -30,6 +32,14 @@ class Spent:
         weight = max(RECENCY, 1 / max(done - 1, 1)) if self.step_seconds else 1
         self.step_seconds += weight * (seconds - self.step_seconds)
         self.training_seconds += seconds
+
+    def catch_up(self, state: TrainerState) -> None:
+        """For a run that was not measured in minutes so far, and one whose checkpoint holds no times."""
+        self.pace = self.pace or [[0, state.max_steps]]
+        times = [row["step_time"] for row in state.log_history if "step_time" in row]
+        if times and not self.step_seconds:
+            self.step_seconds = fmean(times)
+            self.training_seconds = self.step_seconds * state.global_step
 
 
 def planned_steps(job: Job, done: int, spent: Spent) -> int:

@@ -26,7 +26,7 @@ from burnish.runtime.models import Models
 from burnish.seeding import seeded
 from burnish.training.evaluation import evaluate, note_if_best
 from burnish.training.interruptions import Abandoned, Interruptions
-from burnish.training.job import FEWEST_EVALUATED_STEPS, Job, eval_every_for
+from burnish.training.job import FEWEST_EVALUATED_STEPS, Job, eval_every_for, warn_of_long_warmup
 from burnish.training.length import planned_steps, rows_left
 from burnish.training.optimizer import Optimizer, lr_factor
 from burnish.training.saving.checkpoint import Checkpoint, Progress
@@ -179,6 +179,8 @@ class Trainer:
             plans[:] = [*(each for each in plans if each[0] < done), [done, steps]]
         elif done > self._first_step:
             return
+        if done == steps:
+            warn_of_long_warmup(settings, steps)
         state.num_train_epochs = math.ceil(steps * settings.batch_size / len(self.job.train))
         recorded = Pace.read(settings.pace, settings.minutes)
         pace = recorded if recorded.is_whole else Pace(settings.minutes, plans)
@@ -237,8 +239,7 @@ class Trainer:
         self.display.stepped(state.global_step, state.max_steps, shown, sample)
 
     def _note_if_moved(self) -> None:
-        is_compared = self.method.needs.reference or bool(self.method.needs.frozen)
-        self.runtime.rounds_alike = is_compared and not self.progress.steps_with_gradient
+        self.runtime.rounds_alike = self.models.is_compared and not self.progress.steps_with_gradient
 
     def _lr_factor(self, steps_done: int) -> float:
         return lr_factor(

@@ -4,12 +4,13 @@ from burnish.model.kernel.accumulation import backward, gradient_so_far
 from burnish.model.kernel.cpu import kernel_name
 from burnish.model.kernel.decoding import attend_decoding, takes_decoding
 from burnish.model.kernel.layers import accelerate, compact
-from burnish.model.kernel.products import copy_rows, linear, matmul, project, projecting
+from burnish.model.kernel.products import Projecting, copy_rows, linear, matmul, project
 from burnish.model.kernel.softmax import Softmax, token_logps
 from burnish.model.kernel.tape import Tape
 from burnish.model.kernel.tree import attend_tree, spans_of, takes_tree
 
 __all__ = [
+    "Projecting",
     "Softmax",
     "Tape",
     "accelerate",
@@ -23,7 +24,6 @@ __all__ = [
     "linear",
     "matmul",
     "project",
-    "projecting",
     "spans_of",
     "takes_decoding",
     "takes_tree",

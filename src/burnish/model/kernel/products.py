@@ -1,9 +1,9 @@
 """`matmul` and `linear`. The C code trusts its arguments, so whatever it cannot take goes to torch."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -65,14 +65,22 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (_projection.get() or project)(x.contiguous(), weight, bias)
 
 
-@contextlib.contextmanager
-def projecting(projection: Projection | None) -> Iterator[None]:
-    """Meanwhile, where `linear` would call `project`, it calls this."""
-    token = _projection.set(projection)
-    try:
-        yield
-    finally:
-        _projection.reset(token)
+class Projecting:
+    """Meanwhile, where `linear` would call `project`, it calls a fresh copy of `projection`."""
+
+    def __init__(self, projection: Projection | None) -> None:
+        self._projection = projection
+
+    @classmethod
+    def as_now(cls) -> Self:
+        """For a layer that is about to run, and must run just so again in the backward pass."""
+        return cls(copy.copy(_projection.get()))
+
+    def __enter__(self) -> None:
+        self._token = _projection.set(copy.copy(self._projection))
+
+    def __exit__(self, *_: object) -> None:
+        _projection.reset(self._token)
 
 
 def copy_rows(rows: Tensor, kept: Tensor, slots: NDArray[np.int32], *, scatter: bool) -> None:
