@@ -27,8 +27,8 @@ from burnish.errors import InputError, suggestion
 TRACKERS = ("tensorboard", "wandb", "trackio")
 BUDGETS = ("token_budget", "cache_gb", "replay_gb")
 SETTLED = (
-    *("steps", "lr", "eval_every", "best", "lora_rank", "lora_alpha", "max_new_tokens"),
-    *("device", "dtype", *BUDGETS),
+    *("steps", "lr", "lr_schedule", "adam_beta1", "eval_every", "best", "lora_rank", "lora_alpha"),
+    *("max_new_tokens", "device", "dtype", *BUDGETS),
 )
 """What a run works out at its start, from its model, its data and the machine."""
 REWARD_WORKERS = option(
@@ -68,8 +68,8 @@ class Settings(BaseModel):
 
     lora_alpha: float = option(32.0, "Optimisation", "The adapter is scaled by this over its rank.", gt=0)
     lora_target: Texts = option([], "Optimisation", "A layer to adapt, such as q_proj. All but the head.")
-    lr_schedule: Literal["constant", "linear", "cosine"] = option(
-        "constant", "Optimisation", "After warm-up."
+    lr_schedule: Literal["constant", "linear", "cosine", "settling"] = option(
+        "constant", "Optimisation", "After warm-up. GRPO on all weights is settling if it has no --lr."
     )
     warmup_steps: int = option(0, "Optimisation", "Steps over which the rate rises from 0.", ge=0)
     pace: str | None = option(None, "Optimisation", "How a run spent its --minutes, from its config.toml.")

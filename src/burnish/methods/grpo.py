@@ -19,6 +19,7 @@ from burnish.training.method import Needs
 class GRPOMethod(OnlineMethod[GRPO]):
     default_lr: ClassVar[float] = 1e-5
     lr_falls_by: ClassVar[float] = 0.54
+    quick_start: ClassVar[dict[str, Any]] = {"lr_schedule": "settling", "adam_beta1": 0.5}
 
     @property
     def needs(self) -> Needs:

@@ -21,6 +21,7 @@ from burnish.runtime.inputs import Encoder
 from burnish.runtime.memory import Footprint
 from burnish.runtime.runtime import Runtime
 from burnish.training.method import Method
+from burnish.training.optimizer import SETTLING_PEAK
 from burnish.training.splits import Splits, open_splits, set_names
 from burnish.training.trackers import require_trackers
 
@@ -106,9 +107,11 @@ def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure
     return Job(method, encoder, splits, higher_is_better, _footprint(method, encoder))
 
 
-def default_rate(method: Method[Any], parameters: int, is_lora: bool) -> float:
+def default_rate(method: Method[Any], parameters: int, is_lora: bool, schedule: str = "constant") -> float:
     """For a run that is given none. docs/performance.md has the sweep behind it."""
     rate = method.default_lr * (LORA_FACTOR if is_lora else 1)
+    if schedule == "settling":
+        rate *= SETTLING_PEAK
     if not method.lr_falls_by:
         return float(f"{rate:.12g}")
     rate *= min(SWEPT_PARAMETERS / parameters, 1) ** method.lr_falls_by
@@ -142,13 +145,18 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
     else:
         warn_of_long_warmup(settings, steps)
     lora = _lora(settings)
-    if (lr := settings.lr) is None:
-        parameters = Size.of(settings.model, settings.trust_remote_code).parameters
-        lr = default_rate(method, parameters, bool(lora["lora_rank"]))
+    rate = _rate(settings, method, bool(lora["lora_rank"])) if settings.lr is None else {}
     pace = {"pace": str(Pace.read(settings.pace, settings.minutes))} if settings.minutes else {}
-    return (
-        lora | pace | {"steps": steps, "lr": lr, "eval_every": settings.eval_every or eval_every_for(steps)}
-    )
+    return lora | pace | rate | {"steps": steps, "eval_every": settings.eval_every or eval_every_for(steps)}
+
+
+def _rate(settings: Settings, method: Method[Any], is_lora: bool) -> dict[str, Any]:
+    given = settings.model_fields_set
+    start = {} if is_lora or "lr_schedule" in given else method.quick_start
+    start = {name: value for name, value in start.items() if name not in given}
+    parameters = Size.of(settings.model, settings.trust_remote_code).parameters
+    schedule = start.get("lr_schedule", settings.lr_schedule)
+    return start | {"lr": default_rate(method, parameters, is_lora, schedule)}
 
 
 def warn_of_long_warmup(settings: Settings, steps: int) -> None:

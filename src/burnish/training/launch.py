@@ -171,11 +171,10 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
     if "lr" not in settings.model_fields_set:
         kind = "a LoRA adapter" if settings.lora_rank else "all weights"
         size = f"{job.footprint.trained[0].parameters / 1e6:,.0f}M"
+        falls = ", falling to a third" if settings.lr_schedule == "settling" else ""
         log.info(
-            "Learning rate %g, for %s of a model with %s parameters. --lr sets another.",
-            settings.lr,
-            kind,
-            size,
+            "Learning rate %g%s, for %s of a model with %s parameters. --lr sets another.",
+            *(settings.lr, falls, kind, size),
         )
     if count > settings.batch_size:
         log.warning("A step has %d rows for %d processes, so some idle.", settings.batch_size, count)

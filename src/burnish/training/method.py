@@ -46,6 +46,8 @@ class Method(ABC, Generic[S]):
     """For full weights. LoRA gets ten times as much."""
     lr_falls_by: ClassVar[float] = 0.0
     """The power of the model's size by which that rate falls, from a model of 135M parameters on."""
+    quick_start: ClassVar[dict[str, Any]] = {}
+    """The defaults of a run on all weights that is given neither a rate nor a schedule."""
     whole_groups: ClassVar[bool] = False
     """Whether the loss needs all of a group's completions in one micro-batch."""
     shown: ClassVar[dict[str, str]] = {"loss": "loss"}

@@ -12,11 +12,16 @@ from burnish.config.settings import Settings
 from burnish.distributed import processes
 from burnish.distributed.slices import as_part_of, is_sharded, local, own_slice
 
+SETTLING_PEAK, SETTLING_STEPS = 3, 4
+
 
 def lr_factor(schedule: str, steps_done: int, warmup_steps: int, steps: int) -> float:
     """The share of the peak rate for the next step, as transformers counts it: warm-up starts at 0."""
     if steps_done < warmup_steps:
         return steps_done / warmup_steps
+    if schedule == "settling":
+        falling = math.sqrt(SETTLING_STEPS / (SETTLING_STEPS + steps_done - warmup_steps))
+        return max(falling, 1 / SETTLING_PEAK)
     progress = (steps_done - warmup_steps) / max(steps - warmup_steps, 1)
     return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
         schedule
