@@ -8,9 +8,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from transformers import AutoModelForCausalLM
 
-from burnish.model import adapters, head, tree
+from burnish.model import adapters, frozen, head, tree
 from burnish.model.backbone import Backbone
-from burnish.model.device import narrow_frozen_layers
 from burnish.model.kernel import cpu, pieces
 from burnish.model.language_model import LanguageModel
 
@@ -35,7 +34,7 @@ def fake_model(config, rank, dtype=torch.bfloat16):
         module = AutoModelForCausalLM.from_config(config)
         if rank:
             adapters.add_adapter(module, rank, 32, [], base="", end_ids=())
-    narrow_frozen_layers(module, dtype)
+    frozen.narrow(module, dtype)
     with (
         patch.object(LanguageModel, "_head_is_separable", return_value=True),
         patch.object(Backbone, "_self_check", return_value=None),

@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish.groups import Batch, Completion, Group
-from burnish.model import adapters
-from burnish.model.device import narrow_frozen_layers, without_cudnn_attention
+from burnish.model import adapters, frozen
+from burnish.model.device import without_cudnn_attention
 from burnish.model.kernel import backward, pieces
 from burnish.model.kernel.cuda import attention as paged
 from burnish.model.language_model import LanguageModel
@@ -102,7 +102,7 @@ def random_model(scale, rank):
         adapters.add_adapter(module, rank, 32, [], base="", end_ids=())
     with pieces.withheld():
         model = LanguageModel(module, torch.bfloat16)
-    narrow_frozen_layers(module, torch.bfloat16)
+    frozen.narrow(module, torch.bfloat16)
     assert model.backbone.packs(scale.cap)
     return model
 

@@ -68,7 +68,7 @@ class Trace:
 
 
 def train(settings_class, method=None, **values):
-    """Train with no evaluation, in a folder that is then thrown away."""
+    """Train with no evaluation, in `out` or else in a folder that is then thrown away."""
     steps, known, parameters = [], {}, {}
     real_sample, real_update, real_apply = Sampler.sample, Updater.run, Optimizer.step
 
@@ -109,7 +109,7 @@ def train(settings_class, method=None, **values):
         patch.object(Sampler, "sample", sample),
         patch.object(Optimizer, "step", apply),
     ):
-        out = Path(folder, "run")
+        out = Path(values.get("out") or Path(folder, "run"))
         settings = settings_class(**{"out": str(out), "device": "cpu", "dtype": "float32", **values})
         burnish.train(settings, method=method)
         for row in _read_lines(out / "metrics.jsonl"):

@@ -56,9 +56,9 @@ def test_the_counts_catch_an_estimate_that_is_low(load):
 def test_the_counts_catch_one_more_read(load):
     real = rollout.extend_drafts
 
-    def nosy(drafts, logits, sampling):
+    def nosy(drafts, logits, *more):
         logits.max().item()
-        real(drafts, logits, sampling)
+        real(drafts, logits, *more)
 
     with patch.object(rollout, "extend_drafts", nosy):
         assert missed(load("counts").crossings()) == {"Reads a decoding step"}

@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from burnish.groups import Batch
-from burnish.model.device import narrow_frozen_layers
+from burnish.model import frozen
 from burnish.model.kernel import accelerate, compact, cpu, pieces
 from burnish.model.kernel.cuda import attention, lora, norm, rotation, swiglu
 from burnish.model.kernel.stand_ins import is_stand_in
@@ -50,7 +50,7 @@ def tiny(model_type="qwen3", rank=0, starts_at_zero=False, **overrides):
 def placed(stock, device, dtype):
     """A copy, as a run would hold it."""
     model = LanguageModel(copy.deepcopy(stock), dtype)
-    narrow_frozen_layers(model.module, dtype)
+    frozen.narrow(model.module, dtype)
     model.module.to(device)
     model.backbone.device = torch.device(device)
     return model

@@ -65,7 +65,7 @@ def test_masked_calls_serve_when_the_copies_of_keys_would_be_too_many():
 
 
 def test_copies_of_a_long_prompt_are_not_kept_for_the_backward_pass():
-    layout, _ = lay_out([Group(list(range(100)), [Completion([first, 1, 2]) for first in range(30)])])
+    layout, *_ = lay_out([Group(list(range(100)), [Completion([first, 1, 2]) for first in range(30)])])
     inputs, kept = torch.randn(3, len(layout.ids), 2, 8, requires_grad=True), []
     with flash_on_the_cpu():
         plan, scoring = tree.TreePlan(layout, CPU), Scoring(1.0, None, None, None)

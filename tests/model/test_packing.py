@@ -22,7 +22,7 @@ def test_micro_batches_keep_every_completion_and_the_budget(groups, budget, whol
 
 def test_the_system_prompt_is_laid_out_once_a_batch_and_each_prompt_once_a_group():
     system = [1, 2, 3, 4]
-    tree, places = lay_out(
+    tree, places, _ = lay_out(
         [
             Group([*system, 5, 6], [Completion([10, 11]), Completion([12])]),
             Group([*system, 7, 8], [Completion([13, 14])]),
@@ -35,7 +35,7 @@ def test_the_system_prompt_is_laid_out_once_a_batch_and_each_prompt_once_a_group
 
 @given(groups)
 def test_each_place_sees_exactly_the_text_before_its_token(groups):
-    tree, places = lay_out(groups)
+    tree, places, _ = lay_out(groups)
     seen = [
         [tree.ids[key] for key, visible in zip(sorted(block.keys), row, strict=True) if visible]
         for block in tree.blocks

@@ -122,8 +122,8 @@ def test_work_that_runs_out_of_memory_is_done_again_with_half_of_what_it_used(
 ):
     real, calls, held = getattr(owner, name), itertools.count(), []
 
-    def once_too_large(*arguments):
-        result = real(*arguments)
+    def once_too_large(*arguments, **options):
+        result = real(*arguments, **options)
         if next(calls) == call:
             held.append(getattr(arguments[0], "held_bytes", 0))
             torch.empty(2**60)

@@ -17,6 +17,7 @@ from burnish.methods.grpo import GRPOMethod
 from burnish.methods.sft import SFTMethod
 from burnish.rewards.versions import version_of
 from burnish.training.job import default_rate
+from burnish.training.optimizer import lr_factor
 
 LENGTH = "def size(completion):\n    from helper import BONUS\n\n    return len(completion) + BONUS\n"
 
@@ -162,13 +163,13 @@ def test_a_copy_of_settings_works_out_again_what_was_not_given():
 
 def test_a_runs_config_as_a_recipe_works_out_again_what_was_not_given(tiny_model, tmp_path, capsys):
     run = small(tiny_model, tmp_path / "a", lr=None, steps=None, batch_size=12)
-    assert "Learning rate 1e-05" in capsys.readouterr().err
+    assert "Learning rate 3e-05, falling to a third" in capsys.readouterr().err
     flags = ["--lora-rank", "2", "--batch-size", "6"]
     edit(run, 'preset = "dapo"', 'preset = "gspo"')
     assert main(["run", str(run.folder / "config.toml"), *flags, "--out", str(tmp_path / "b")]) == 0
     again = config_of(tmp_path / "b")
     assert (again["lr"], again["steps"], again["ratio_level"]) == (1e-4, 2, "sequence")
-    edit(run, "lr = 1e-05", "lr = 0.002")
+    edit(run, "lr = 3e-05", "lr = 0.002")
     assert main(["run", str(run.folder / "config.toml"), *flags, "--out", str(tmp_path / "c")]) == 0
     assert config_of(tmp_path / "c")["lr"] == 0.002
 
@@ -176,7 +177,29 @@ def test_a_runs_config_as_a_recipe_works_out_again_what_was_not_given(tiny_model
 def test_a_resumed_run_keeps_the_rate_that_it_worked_out(tiny_model, tmp_path, monkeypatch):
     run = small(tiny_model, tmp_path, lr=None)
     monkeypatch.setattr(GRPOMethod, "default_lr", 0.5)
-    assert [row["learning_rate"] for row in training_rows(burnish.resume(run, steps=2))] == [1e-5] * 2
+    rates = [row["learning_rate"] for row in training_rows(burnish.resume(run, steps=2))]
+    assert rates == pytest.approx([3e-5, 3e-5 * 0.8**0.5])
+
+
+@pytest.mark.parametrize(
+    ("given", "settled"),
+    [
+        ({}, (3e-5, "settling", 0.5)),
+        ({"adam_beta1": 0.9}, (3e-5, "settling", 0.9)),
+        ({"lr": 2e-5}, (2e-5, "constant", 0.9)),
+        ({"lr_schedule": "constant"}, (1e-5, "constant", 0.9)),
+        ({"lora_rank": 2}, (1e-4, "constant", 0.9)),
+    ],
+)
+def test_only_a_run_with_no_rate_of_its_own_starts_quickly(given, settled, tiny_model, tmp_path):
+    small(tiny_model, tmp_path, **{"lr": None} | given)
+    assert tuple(map(config_of(tmp_path).get, ("lr", "lr_schedule", "adam_beta1"))) == settled
+
+
+def test_a_settling_rate_reaches_a_third_after_32_steps_however_long_the_run():
+    for steps in (40, 4000):
+        factors = [lr_factor("settling", done, 2, steps) for done in (1, 2, 14, 33, 34, 39)]
+        assert factors == pytest.approx([0.5, 1, 0.5, (4 / 35) ** 0.5, 1 / 3, 1 / 3])
 
 
 def test_default_rates_fall_with_the_models_size():

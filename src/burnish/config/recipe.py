@@ -84,6 +84,8 @@ def read_recipe(path: Path) -> Recipe:
     if is_of_a_run and written_as == 1 and (kind := SETTINGS.get(method)):
         defaults = kind.defaults_for(values)
         derived = {name: defaults.get(name, kind.model_fields[name].default) for name in kind.following}
+    if is_of_a_run and "router_coef" not in values:  # It was made before there was a router loss.
+        values["router_coef"] = derived["router_coef"] = 0.0
     unedited = {name: value for name, value in derived.items() if values.get(name) == value}
     return Recipe(method, values, unedited, weights, is_of_a_run, written_as)
 

@@ -28,7 +28,7 @@ TRACKERS = ("tensorboard", "wandb", "trackio")
 BUDGETS = ("token_budget", "cache_gb", "replay_gb")
 SETTLED = (
     *("steps", "lr", "lr_schedule", "adam_beta1", "eval_every", "best", "lora_rank", "lora_alpha"),
-    *("max_new_tokens", "device", "dtype", *BUDGETS),
+    *("router_coef", "max_new_tokens", "device", "dtype", *BUDGETS),
 )
 """What a run works out at its start, from its model, its data and the machine."""
 REWARD_WORKERS = option(
@@ -51,7 +51,7 @@ class Settings(BaseModel):
     following: ClassVar[tuple[str, ...]] = ()
     """Settings whose defaults follow from other settings."""
 
-    model: Text = option(..., "Main", "A Hugging Face model's name or folder.")
+    model: Text = option(..., "Main", "A model's folder, or its name on the Hub, with or without @REVISION.")
     data: Source = option(..., "Main", "The training data.")
     out: Text = option(..., "Main", "A new folder for the run.")
     eval: NamedSources = option({}, "Main", "Held-out data, as FILE or NAME=FILE. Repeatable.")
@@ -68,6 +68,12 @@ class Settings(BaseModel):
 
     lora_alpha: float = option(32.0, "Optimisation", "The adapter is scaled by this over its rank.", gt=0)
     lora_target: Texts = option([], "Optimisation", "A layer to adapt, such as q_proj. All but the head.")
+    quantize: Literal["4bit", "8bit"] | None = option(
+        None, "Optimisation", "Hold the frozen weights under an adapter in so few bits."
+    )
+    router_coef: float | None = option(
+        None, "Optimisation", "Weight of a mixture's loss for balancing its experts. Its config's.", ge=0
+    )
     lr_schedule: Literal["constant", "linear", "cosine", "settling"] = option(
         "constant", "Optimisation", "After warm-up. GRPO on all weights is settling if it has no --lr."
     )
@@ -144,6 +150,10 @@ class Settings(BaseModel):
             raise ValueError(
                 "--pace is what a run with --minutes records. Drop it, or give both as recorded."
             )
+        if self.quantize and self.shard:
+            raise ValueError("--shard cannot split quantised weights. Drop it or --quantize.")
+        if self.quantize and getattr(self, "replay_gb", None):
+            raise ValueError("Quantised layers keep no products from sampling. Drop --replay-gb.")
         if self.device_gb and not self.dry_run:
             raise ValueError("--device-gb only plans a run. Add --dry-run, or drop it to train here.")
         if self.device_gb and self.device not in ("auto", "cuda"):

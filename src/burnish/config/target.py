@@ -19,7 +19,7 @@ RENDERING = ("system_prompt", "template_arg", "raw_prompts")
 """The chat template itself is saved with the weights."""
 SAMPLING = ("max_new_tokens", "top_p", "top_k", "stop")
 SCORING = ("reward", "reward_weights", "reward_workers", "reward_timeout", "column", "prompt_template")
-MACHINE = ("device", "dtype", "cache_gb", "trust_remote_code")
+MACHINE = ("device", "dtype", "quantize", "cache_gb", "trust_remote_code")
 ADJUSTABLE = ("task", *SCORING, *SAMPLING, "seed", *RENDERING, "chat_template", *MACHINE)
 """The settings of a method that an evaluation takes too."""
 
@@ -56,7 +56,7 @@ class Target:
         """Settings under which the model is prompted as it was trained, but for those `given`."""
         if self.method == "reward-model":
             raise InputError(f"{self} is a reward model and writes no text. Use --reward model:{self.model}.")
-        names = (*RENDERING, *SAMPLING, *inherited)
+        names = (*RENDERING, *SAMPLING, "quantize", *inherited)
         values = {name: value for name, value in self.recorded.items() if name in names}
         if given.get("reward"):
             values.pop("reward_weights", None)

@@ -8,6 +8,12 @@ from collections.abc import Collection, Iterable, Mapping
 from burnish.errors import InputError
 
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+TEXT_ALONE = "which the model would never get: burnish trains on text alone."
+_MEDIA_FILE = re.compile(
+    r"data:(image|audio|video)/|https?://|.*\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|webm)$",
+    re.I,
+)
 _ALPACA_COLUMNS = ("input", "context", "output", "response", "history")
 _SPACING = re.compile(r"[\s_\-\u200b\ufeff]+")
 _LONGEST_NAME = 1000
@@ -67,6 +73,15 @@ def missing_column(
         f"{where} has no column {sought}{reason}. Columns found: {listed(found)}. "
         f"If it goes by another name, give that name, as in --column {example}"
     )
+
+
+def is_media(cell: object) -> bool:
+    """Whether a cell of one of the `MEDIA_COLUMNS` holds or names a picture or a sound, and no mere text."""
+    if isinstance(cell, list):
+        return any(map(is_media, cell))
+    if isinstance(cell, dict):
+        return any(map(cell.get, ("bytes", "path", "url", "array")))
+    return isinstance(cell, str) and bool(_MEDIA_FILE.match(cell.strip("[]'\" ")))
 
 
 def listed(names: Iterable[str]) -> str:

@@ -9,7 +9,17 @@ from functools import partial
 from typing import Any
 
 from burnish.data.answers import TARGET_COLUMNS, last_reply, question_of, reply_to_prompt
-from burnish.data.columns import TEMPLATE_COLUMNS, listed, loose, match_columns, missing_column
+from burnish.data.columns import (
+    MEDIA_COLUMNS,
+    TEMPLATE_COLUMNS,
+    TEXT_ALONE,
+    count_named,
+    is_media,
+    listed,
+    loose,
+    match_columns,
+    missing_column,
+)
 from burnish.data.formats.stream import Stream
 from burnish.data.holdout import aliases, hash_of, own_prompt
 from burnish.data.layouts import DIALECT_COLUMNS, Derived, Layout, Shape, derive_columns
@@ -80,6 +90,8 @@ class _Plan:
     """The source's column behind each name that another trainer's layout may read."""
     derived: dict[str, Derived]
     layout: Layout
+    media: list[str]
+    """The columns that go by the name of pictures or sound, and that the run does not read as text."""
 
 
 class _RowChecker:
@@ -137,6 +149,12 @@ class _RowChecker:
         keys = tuple(record)
         if (plan := self._plans.get(keys)) is None:
             plan = self._plans[keys] = self._make_plan(keys, self._stream.where(number))
+        for column in plan.media:
+            if is_media(record[column]):
+                raise InputError(
+                    f"{self._stream.where(number)} has a picture or sound in {column!r}, {TEXT_ALONE} If the "
+                    f"rows make sense without, remove the column, or add --column other={column}."
+                )
         cells = {column: record[origin] for column, origin in plan.origins.items()}
         for column, normalise in plan.layout.items():
             derived = plan.derived.get(column)
@@ -200,7 +218,9 @@ class _RowChecker:
             lacking = [column for column in missing if column != "prompt"] or missing
             error = missing_column(lacking[0], keys, self._renames, where)
             raise InputError(f"{self._shape.summary} {error}".lstrip())
-        return _Plan(origins, dialect, derived, layout)
+        read = {*self._renames.values(), *(self._template.columns if self._template else ())}
+        media = [key for key in keys if key not in read and count_named([key], MEDIA_COLUMNS)]
+        return _Plan(origins, dialect, derived, layout, media)
 
     def _derive(self, keys: tuple[str, ...], origins: Mapping[str, str]) -> dict[str, Derived]:
         """A prompt that the source has, or a layout that --column picks, comes before another's layout."""

@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any, cast
 
+from burnish.data.columns import TEXT_ALONE
 from burnish.json_values import json_in
 
 Message = dict[str, Any]
@@ -14,6 +15,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # With which OpenAI, Mistral, axolotl, LLaMA-Factory, ms-swift and slime keep a turn out of the loss.
 _TRAINING_KEYS = ("weight", "loss", "train", "training", "loss_weight", "loss_scale", "step_loss_mask")
 
+_MEDIA_PART = re.compile("image|audio|video")
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _SHAREGPT_ROLES = {
@@ -110,6 +112,9 @@ def _message(item: Any, number: int) -> Message:
     if isinstance(content, list) and all(map(_is_text_part, content)):
         # Most templates would print a list of parts as Python source.
         content = "".join(part["text"] for part in content)
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and (kind := _MEDIA_PART.search(str(part.get("type", [*part])))):
+            raise CellError(f"has {kind[0]} content in message {number}, {TEXT_ALONE} Remove it, or the row.")
     if not isinstance(content, str):
         raise CellError(f"has no text content in message {number}. Write messages as {_EXAMPLE}.")
     return {"role": message["role"]} | message | {"content": content}

@@ -10,7 +10,7 @@ import numpy as np
 
 from burnish.data.formats import gym
 from burnish.data.formats.arrow import without_padding
-from burnish.data.formats.data_sets import read_data_set
+from burnish.data.formats.data_sets import pinned_place, read_data_set
 from burnish.data.formats.opening import unopened
 from burnish.data.formats.readers import READERS, reader_for
 from burnish.data.formats.stream import Records, Stream
@@ -21,7 +21,7 @@ from burnish.json_values import in_json_types
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 _HUB = "hf:"
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.:-]+")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.:@%\[\]-]+")
 
 
 def open_stream(source: Source, name: str | None, wanted: Collection[str]) -> Stream:
@@ -41,8 +41,11 @@ def open_stream(source: Source, name: str | None, wanted: Collection[str]) -> St
 
 def absolute_source(source: str) -> str:
     """The same source, named so that it is found from any directory."""
-    if source.startswith((_HUB, gym.PREFIX)):
+    if source.startswith(gym.PREFIX):
         return source
+    if source.startswith(_HUB):
+        place, *choices = _parts(source.removeprefix(_HUB))
+        return _HUB + ":".join([pinned_place(place, choices), *choices])
     path, choices = _path_and_choices(source)
     return ":".join([str(path.resolve()), *choices])
 
@@ -51,7 +54,7 @@ def _open_named(source: str, name: str | None, wanted: Collection[str]) -> Strea
     if source.startswith(gym.PREFIX):
         return gym.read_task(source, name or source)
     if source.startswith(_HUB):
-        place, *choices = source.removeprefix(_HUB).split(":")
+        place, *choices = _parts(source.removeprefix(_HUB))
         return read_data_set(place, choices, name or source, wanted)
     path, choices = _path_and_choices(source)
     reader = reader_for(path.name)
@@ -74,10 +77,15 @@ def _open_named(source: str, name: str | None, wanted: Collection[str]) -> Strea
     return reader(path, name or path.name, wanted)
 
 
+def _parts(name: str) -> list[str]:
+    """Those between colons. The colon of a slice, as in train[:100], parts nothing."""
+    return re.split(r":(?![^\[]*\])", name)
+
+
 def _path_and_choices(source: str) -> tuple[Path, list[str]]:
     """A folder may be followed by a config and a split, each after a colon."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's own raises for an unknown user)
-    stem, *choices = path.name.split(":")
+    stem, *choices = _parts(path.name)
     if choices and not os.path.lexists(path) and (folder := path.parent / stem).is_dir():
         return folder, choices
     return path, []

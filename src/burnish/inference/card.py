@@ -28,7 +28,7 @@ def model_card(target: Target, name: str, has_template: bool) -> str:
     base, is_scorer = str(target.base), target.method == "reward-model"
     task = "text-classification" if is_scorer else "text-generation"
     header = {"library_name": "transformers", "pipeline_tag": task, "tags": ["burnish"]}
-    header |= {} if PurePath(base).is_absolute() else {"base_model": base}
+    header |= {} if PurePath(base).is_absolute() else {"base_model": base.partition("@")[0]}
     merged = ", as a LoRA adapter that is merged here" if target.recorded.get("lora_rank") else ""
     sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),

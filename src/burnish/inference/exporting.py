@@ -4,30 +4,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
+from transformers import AutoModelForSequenceClassification, GenerationConfig
 
 from burnish.config.target import Target
 from burnish.data import Renderer
 from burnish.inference.card import model_card
 from burnish.model import adapters, hub
 from burnish.model.family import declared_end_ids
+from burnish.model.published import AutoModelForText, Extras
 from burnish.runlog.files import appearing, explained_writing
 
 
 def write_model(target: Target, out: Path, trust_remote_code: bool) -> None:
     tokenizer = hub.load_tokenizer(target.model, trust_remote_code=trust_remote_code)
-    auto_class = (
-        AutoModelForSequenceClassification if target.method == "reward-model" else AutoModelForCausalLM
-    )
+    auto_class = AutoModelForSequenceClassification if target.method == "reward-model" else AutoModelForText
     model = adapters.load_merged(
         auto_class, target.model, dtype=torch.float32, trust_remote_code=trust_remote_code
     )
     if model.can_generate():
         model.generation_config = _as_in_training(model, Renderer(tokenizer).end_ids)
+    extras = Extras.of(model, hub.base_of(target.model))
     with explained_writing(out), hub.quiet():
         out.parent.mkdir(parents=True, exist_ok=True)
         with appearing(out) as draft:
             model.save_pretrained(draft)
+            extras.add_to(draft)
             tokenizer.save_pretrained(draft)
             card = model_card(target, out.name, has_template=bool(tokenizer.chat_template))
             (draft / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from burnish import revisions
 from burnish.config.target import Sampled, Target
 from burnish.distributed import processes
 from burnish.model import hub
@@ -19,6 +20,7 @@ def as_trained(target: Target, with_base: bool = False) -> Iterator[None]:
 
     `with_base` if the model that the run started from is to answer too.
     """
+    revisions.forget()
     if not target.base:
         yield
         return

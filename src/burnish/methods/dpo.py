@@ -19,6 +19,7 @@ REFERENCE_FREE = ("simpo", "orpo")
 
 
 class DPOMethod(PairMethod[DPO]):
+    balances_experts: ClassVar[bool] = True
     default_lr: ClassVar[float] = 1e-5
     lr_falls_by: ClassVar[float] = 0.54
 

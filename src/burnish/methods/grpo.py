@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from burnish.training.method import Needs
 
 class GRPOMethod(OnlineMethod[GRPO]):
     default_lr: ClassVar[float] = 1e-5
+    balances_experts: ClassVar[bool] = True
     lr_falls_by: ClassVar[float] = 0.54
     quick_start: ClassVar[dict[str, Any]] = {"lr_schedule": "settling", "adam_beta1": 0.5}
 

@@ -1,5 +1,7 @@
 """RLOO (Ahmadian et al., 2024): REINFORCE, with the mean of a prompt's other completions as the baseline."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,8 @@ from burnish.methods.base.rlhf import RLHFMethod
 
 
 class RLOOMethod(RLHFMethod[RLOO]):
+    balances_experts: ClassVar[bool] = True
+
     def collect(self, groups: list[Group]) -> list[Group]:
         if self.reference:
             self.add_old_logps(groups)

@@ -12,6 +12,7 @@ from burnish.model.kernel import token_logps
 
 
 class SFTMethod(OfflineMethod[SFT]):
+    balances_experts: ClassVar[bool] = True
     default_lr: ClassVar[float] = 3e-4
     lr_falls_by: ClassVar[float] = 0.68
     shown: ClassVar[dict[str, str]] = {"loss": "loss", "token accuracy": "mean_token_accuracy"}

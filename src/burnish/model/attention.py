@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from burnish.model.mixers import Mixer
+
 HOOK = "burnish"
 
 
@@ -43,6 +45,9 @@ class Scoring:
 class Plan(Protocol):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Attention for one layer. All four tensors are [tokens, heads, head size]."""
+
+    def mix(self, layer: int, mixer: Mixer, x: Tensor) -> Tensor:
+        """Runs a layer that carries a state. Both tensors are [tokens, features]."""
 
 
 def additive_mask(visible: Tensor) -> Tensor:

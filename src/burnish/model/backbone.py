@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,9 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 from burnish.groups import Batch, Completion, Group
 from burnish.model import family
 from burnish.model.attention import HOOK, Plan
+from burnish.model.indexers import break_ties_by_place
+from burnish.model.mixers import follow_plans
 from burnish.model.packing import lay_out
 from burnish.model.recompute import recomputing
 from burnish.model.replay import Replay
+from burnish.model.routing import Routing
+from burnish.model.segments import SHORTEST_SHARED
 from burnish.model.tree import TreePlan
 
 log = logging.getLogger("burnish")
@@ -34,10 +39,24 @@ class Backbone:
         self._stock_attention = family.stock_attention(body.config)
         self._packs_up_to = 0.0
         self._said_padded = False
+        self._routing: Routing | None = None
+        self._routes_with_gradient = False
+        self._layers = family.text_body(body)
+        self.is_hybrid = follow_plans(self._layers)
+        break_ties_by_place(body)
+
+    @property
+    def only_attends(self) -> bool:
+        """Whether decoding needs nothing that the check at admission has not seen."""
+        return bool(self._packs_up_to) and not self.is_hybrid
+
+    def probe(self) -> list[Group]:
+        """A hybrid's prompts are long enough for their state to be shared."""
+        return probe_groups(SHORTEST_SHARED // 3 if self.is_hybrid else 1)
 
     def admit(self) -> None:
         """Open the fast path, if the config's rules and a numerical self-check both allow it."""
-        obstacle = family.obstacle_to_packing(self.config) or self._self_check()
+        obstacle = family.obstacle_to_packing(self.body) or self._self_check()
         if obstacle:
             self.say_padded(obstacle)
         else:
@@ -72,10 +91,19 @@ class Backbone:
     def inputs(self, ids: list[int], positions: list[int]) -> Tensor:
         return torch.tensor([ids, positions], device=self.device)
 
-    def run(self, inputs: Tensor, plan: Plan) -> Tensor:
+    @contextlib.contextmanager
+    def watched(self, routing: Routing) -> Iterator[Routing]:
+        """`routing` sees the next pass over a batch. If gradients are on, that is the next which has one."""
+        self._routing, self._routes_with_gradient = routing, torch.is_grad_enabled()
+        try:
+            yield routing
+        finally:
+            self._routing = None
+
+    def run(self, inputs: Tensor, plan: Plan, body: Callable[..., Any] | None = None) -> Tensor:
         """One packed forward pass: [tokens, features]."""
         self.use_attention(HOOK)
-        outputs = self.body(
+        outputs = (body or self.body)(
             input_ids=inputs[:1],
             position_ids=inputs[1:],
             use_cache=False,
@@ -86,27 +114,35 @@ class Backbone:
 
     def states(self, batch: Batch, replay: Replay | None = None) -> Tensor:
         """The state that predicts each trainable token: [tokens, features]."""
+        routing = self._routing if torch.is_grad_enabled() == self._routes_with_gradient else None
+        if routing:
+            self._routing = None
         with self.autocast():
             if self.packs(longest_sequence(batch.groups)):
-                return self._packed(batch, replay)
-            return self.padded(batch)
+                return self._packed(batch, replay, routing)
+            return self.padded(batch, routing=routing)
 
-    def _packed(self, batch: Batch, replay: Replay | None = None) -> Tensor:
-        tree, places = lay_out(batch.groups)
+    def _packed(self, batch: Batch, replay: Replay | None = None, routing: Routing | None = None) -> Tensor:
+        whole = bool(routing and routing.reads_routers)
+        tree, places, ends = lay_out(batch.groups, whole)
+        budget = batch.token_budget + whole * len(ends)
+        body = routing and routing.around(self.body, torch.tensor(tree.repeats(ends), device=self.device))
         replaying = replay.body(tree) if replay else contextlib.nullcontext()
-        with replaying, recomputing(self.body, len(tree.ids), batch.token_budget):
-            states = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
+        with replaying, recomputing(self._layers, len(tree.ids), budget):
+            states = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device), body)
         return states.index_select(0, torch.tensor(places, device=self.device))
 
-    def padded(self, batch: Batch, attention: str | None = None) -> Tensor:
+    def padded(self, batch: Batch, attention: str | None = None, routing: Routing | None = None) -> Tensor:
         # Padding on the right comes after every real token, so no kind of causal layer can see it.
         self.use_attention(attention)
         pairs = [(group.prompt, completion) for group in batch.groups for completion in group.completions]
-        rows = [torch.tensor([*prompt, *each.ids[:-1]], device=self.device) for prompt, each in pairs]
+        end = None if routing and routing.reads_routers else -1
+        rows = [torch.tensor([*prompt, *each.ids[:end]], device=self.device) for prompt, each in pairs]
         ids = pad_sequence(rows, batch_first=True)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-        with recomputing(self.body, ids.numel(), batch.token_budget):
-            states = self.body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
+        body = routing.around(self.body, mask.flatten()) if routing else self.body
+        with recomputing(self._layers, ids.numel(), batch.token_budget):
+            states = body(input_ids=ids, attention_mask=mask, use_cache=False)[0]
         places = [
             row * ids.shape[1] + len(prompt) - 1 + place
             for row, (prompt, completion) in enumerate(pairs)
@@ -116,19 +152,19 @@ class Backbone:
 
     @torch.no_grad()
     def _self_check(self) -> str | None:
-        probe = Batch(probe_groups(), self.device)
+        probe = Batch(self.probe(), self.device)
         try:
-            with family.narrow_window(self.config, PROBE_WINDOW):
+            with family.narrowed(self.body, PROBE_WINDOW):
                 expected, packed = self.padded(probe, "eager"), self._packed(probe)
         except Exception as error:  # Any model may be given, and any failure means the same.
             return f"its layers do not take packed sequences ({type(error).__name__})"
         return None if agree(packed, expected) else "its layers mix packed sequences"
 
 
-def probe_groups() -> list[Group]:
+def probe_groups(repeats: int = 1) -> list[Group]:
     return [
-        Group([5, 6, 7, 8, 9], [Completion([10, 11, 12, 13]), Completion([14, 15, 16])]),
-        Group([5, 6, 17, 18], [Completion([19, 20]), Completion([21, 22, 23, 24])]),
+        Group([5, 6, 7, 8, 9] * repeats, [Completion([10, 11, 12, 13]), Completion([14, 15, 16])]),
+        Group([5, 6, 17, 18] * repeats, [Completion([19, 20]), Completion([21, 22, 23, 24])]),
     ]
 
 

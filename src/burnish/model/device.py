@@ -7,12 +7,9 @@ from typing import Any
 
 import psutil
 import torch
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from burnish import launcher
 from burnish.errors import InputError
-from burnish.model.family import ROUTER_NAMES
 
 
 def pick_device(name: str) -> torch.device:
@@ -57,18 +54,6 @@ def total_memory(device: torch.device) -> float:
         int(text) for each in containers if each.is_file() and (text := each.read_text()).strip().isdigit()
     ]
     return min([psutil.virtual_memory().total, *limits]) / launcher.local_count()
-
-
-def narrow_frozen_layers(module: nn.Module, dtype: torch.dtype) -> None:
-    """Store frozen linear layers as autocast would round them anyway. Embeddings are not rounded."""
-    embeddings = {each.weight for each in module.modules() if isinstance(each, nn.Embedding)}
-    for name, layer in module.named_modules():
-        # Routers compute in float32 whatever the rest does.
-        is_router = name.rpartition(".")[2] in ROUTER_NAMES
-        if isinstance(layer, nn.Linear | Conv1D) and not is_router:
-            weight = layer.weight
-            if not weight.requires_grad and weight not in embeddings:
-                weight.data = weight.data.to(dtype)
 
 
 def pick_dtype(name: str, device: torch.device) -> str:

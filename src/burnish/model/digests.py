@@ -1,16 +1,12 @@
 """Knows a model by its weights, since a folder or a name on the Hub can come to hold other ones."""
 
 import hashlib
-import json
 import re
 from pathlib import Path
-
-from transformers.utils.hub import cached_file
 
 from burnish.errors import InputError
 from burnish.model import hub
 
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _MODEL_FILES = [
     f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
 ]
@@ -20,16 +16,9 @@ def digest_of(name: str) -> str:
     """The same for a model on the Hub and for a copy of it. An adapter's covers its base."""
     adapter = hub.load_adapter_config(name)
     parts = [digest_of(adapter["base_model_name_or_path"])] if adapter else []
+    files = hub.weight_files(name, hub.ADAPTER_FILES if adapter else _MODEL_FILES)
     with hub.reading(name, "weights"):
-        found = (
-            cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-            for file in (_ADAPTER_FILES if adapter else _MODEL_FILES)
-        )
-        files = list(filter(None, [next(filter(None, found), None)]))
-        if files and files[0].endswith(".json"):
-            shards = sorted(set(json.loads(Path(files[0]).read_bytes())["weight_map"].values()))
-            files = [str(cached_file(name, shard)) for shard in shards]
-        parts += [_sha256(Path(file).resolve()) for file in files]
+        parts += [_sha256(file.resolve()) for file in files]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
 
@@ -37,7 +26,7 @@ def require_same_weights(name: str, role: str, recorded: str | None, found: str 
     if recorded and recorded != (found or digest_of(name)):
         raise InputError(
             f"The {role} '{name}' no longer has the weights that the run was trained with. Put those back, "
-            f"or set {role} in the run's config.toml to where they lie now."
+            f"or set {role} in the run's config.toml to where they lie now: a folder, or NAME@COMMIT."
         )
 
 

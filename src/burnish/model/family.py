@@ -1,11 +1,13 @@
 """What a model's config implies. Where it can, a rule goes by a feature and not by an architecture's name."""
 
 import contextlib
+import importlib
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import transformers
+from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 NO_CONTEXT_LIMIT = 2**31
@@ -13,10 +15,25 @@ ROUTER_NAMES = ("gate", "router")
 """Of the layers that pick a token's experts."""
 # Their kernels read the weight of `out_proj` and never call the layer, so peft refuses to adapt it.
 MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+ATTENDING = {"full_attention", "sliding_attention", "attention", "moe", "mlp"}
+"""Kinds of layer in which tokens meet through attention, or not at all."""
+MIXING = {"linear_attention", "mamba", "conv", "hybrid"}
+INDEXER_BUDGETS = ("index_topk", "token_budget")
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether this is a causal text model with towers for pictures or sound around it."""
+    text = config.get_text_config()
+    is_known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    attends_across = config.is_encoder_decoder or any(
+        getattr(text, name, None)
+        for name in ("is_encoder_decoder", "add_cross_attention", "encoder_hidden_size")
+    )
+    return is_known and text is not config and not attends_across
 
 
 def is_causal(config: Any) -> bool:
-    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or is_multimodal(config)
     brings_its_own = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     # BERT and its kin load as causal models, and then see the very tokens that they predict.
     sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -41,6 +58,82 @@ def declared_end_ids(module: Any) -> list[int]:
 def blocks_of(module: Any) -> list[GradientCheckpointingLayer]:
     """The layers that the model stacks, in order."""
     return [each for each in module.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+
+def text_body(module: Any) -> Any:
+    """The layers below the head that text passes through, and so none of a tower."""
+    kind = type(module.config.get_text_config())
+    inner = (each for each in module.modules() if isinstance(each, transformers.PreTrainedModel))
+    return next((each for each in inner if type(each.config) is kind), module).base_model
+
+
+def below_the_head(module: Any) -> Any:
+    """With the towers, if it has a place for them: around the text's layers, it may replace placeholders."""
+    body = module.base_model
+    return text_body(module) if body.get_output_embeddings() is not None else body
+
+
+def tower_parameters(module: Any) -> list[nn.Parameter]:
+    """Those that no text reaches, projectors included."""
+    if module.config.get_text_config() is module.config:
+        return []
+    parts = (text_body(module), module.get_output_embeddings(), getattr(module, "score", None))
+    of_text = {each for part in parts if part is not None for each in part.parameters()}
+    return [each for each in module.parameters() if each not in of_text]
+
+
+def mixers_of(module: nn.Module) -> list[Any]:
+    """The layers that carry a state from token to token. Each kind starts with a short convolution."""
+    return [
+        each
+        for each in module.modules()
+        if hasattr(each, "layer_idx") and any(isinstance(part, nn.Conv1d) for part in each.children())
+    ]
+
+
+def indexers_of(module: nn.Module) -> list[Any]:
+    """The layers that pick the keys of sparse attention."""
+    return [each for each in module.modules() if type(each).__name__.endswith("Indexer")]
+
+
+def experts_of(module: nn.Module) -> dict[nn.Module, int]:
+    """The layers that hold fused experts, and how many each has."""
+    return {
+        module.get_submodule(key.rpartition(".")[0]): len(each) for key, each in fused_experts(module).items()
+    }
+
+
+def fused_experts(module: nn.Module) -> dict[str, Tensor]:
+    """A mixture keeps each matrix of all its experts in one weight: [experts, rows, columns]."""
+    return {
+        f"{name}.{key}": weight
+        for name, layer in module.named_modules()
+        if "expert" in f"{name.rpartition('.')[2]} {type(layer).__name__}".lower()
+        for key, weight in layer.named_parameters(recurse=False)
+        if weight.ndim == 3
+    }
+
+
+def is_router(module: nn.Module, name: str) -> bool:
+    """Whether the layer is, or is part of, a gate that stands beside experts."""
+    parts = name.split(".")
+    blocks = (".".join(parts[:place]) for place, part in enumerate(parts) if part in ROUTER_NAMES)
+    return any(
+        "expert" in f"{inner} {type(layer).__name__}".lower()
+        for block in blocks
+        for inner, layer in module.get_submodule(block).named_modules()
+    )
+
+
+def router_coef(config: Any) -> float | None:
+    """The weight of the model's loss for balancing its experts. None if transformers has none for it."""
+    text = config.get_text_config()
+    if not (hasattr(text, "output_router_logits") and type(text).__module__.startswith("transformers.")):
+        return None
+    has_experts = any(getattr(text, name, None) for name in ("num_experts", "num_local_experts"))
+    code = importlib.import_module(type(text).__module__.replace(".configuration_", ".modeling_"))
+    has_loss = has_experts and hasattr(code, "load_balancing_loss_func")
+    return float(getattr(text, "router_aux_loss_coef", None) or 0) if has_loss else None
 
 
 def layer_configs(config: Any) -> list[Any]:
@@ -91,23 +184,28 @@ def layer_windows(config: Any) -> list[int | None]:
 
 
 @contextlib.contextmanager
-def narrow_window(config: Any, size: int) -> Iterator[None]:
-    """Meanwhile a sliding window, if there is one, has this size."""
-    window = getattr(config, "sliding_window", None)
-    if not window:
-        yield
-        return
-    config.sliding_window = size
+def narrowed(body: Any, size: int) -> Iterator[None]:
+    """Meanwhile a sliding window and sparse attention see so few keys that a short probe goes past them."""
+    limits = [(body.config.get_text_config(), "sliding_window", size)]
+    for indexer in indexers_of(body):
+        limits += [(indexer, name, size * getattr(indexer, "compress_ratio", 1)) for name in INDEXER_BUDGETS]
+    changed = [(owner, name, old, new) for owner, name, new in limits if (old := getattr(owner, name, None))]
+    for owner, name, _, new in changed:
+        setattr(owner, name, new)
     try:
         yield
     finally:
-        config.sliding_window = window
+        for owner, name, old, _ in changed:
+            setattr(owner, name, old)
 
 
-def obstacle_to_packing(config: Any) -> str | None:
+def obstacle_to_packing(body: Any) -> str | None:
     """What a self-check on short sequences could miss."""
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
+    config, body = body.config.get_text_config(), text_body(body)
+    if indexers_of(body):
+        return "its attention is sparse"
+    known = ATTENDING | (MIXING if mixers_of(body) else set())
+    if kinds := set(getattr(config, "layer_types", None) or ()) - known:
         return f"it has {' and '.join(sorted(kinds))} layers"
     if getattr(config, "attn_temperature_tuning", False) or getattr(config, "attention_chunk_size", None):
         return "its attention depends on a token's place in the row"

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-MADV_HUGEPAGE, MADV_COLLAPSE = 14, 25
+MADV_DONTNEED, MADV_HUGEPAGE, MADV_COLLAPSE = 4, 14, 25
 HUGE_PAGE = 2**21
 
 
@@ -21,6 +21,14 @@ def return_freed_memory() -> None:
     """glibc keeps what loading threads have freed, and the holes that gathered weights leave."""
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+def drop_pages(tensor: Tensor) -> None:
+    """Of a tensor that is never read again. If it lies in a mapped file, they would stay with the rest."""
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0 and tensor.is_contiguous() and (libc := _glibc()):
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), MADV_DONTNEED)
 
 
 def keep_freed_memory() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -11,15 +12,21 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from transformers.utils import logging as transformers_logging
 from transformers.utils.hub import cached_file
-from transformers.utils.peft_utils import find_adapter_config_file
 
+from burnish import revisions
 from burnish.errors import InputError
 from burnish.model.family import is_causal
 
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+QUANTISATION = "base_quantization.json"
+"""Beside an adapter that was trained on a quantised base. peft's own file has no place for that."""
 _CLASSIFIER_HEAD = re.compile(r"\.(score|classifier|classif\w+\.out_proj)\.weight$")
+_CONFIGS = ("config.json", "adapter_config.json")
 _moved: ContextVar[tuple[str, str] | None] = ContextVar("moved", default=None)
 
 
@@ -42,13 +49,62 @@ def absolute(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).exists() else name
 
 
+def pinned(name: str) -> str:
+    """A name that stands for the same files from any directory and at any time."""
+    return str(revision_of(name) or absolute(name))
+
+
+def revision_of(name: str) -> revisions.Revision | None:
+    """None for a path."""
+    if not (named := revisions.split(name)):
+        return None
+    cached = _cached_folder(*named)
+    return revisions.resolve(*named, "model", cached.name if cached else None)
+
+
+def source_of(name: str) -> tuple[str, dict[str, Any]]:
+    """What to give `from_pretrained`. Only a folder keeps all of transformers away from the network."""
+    if not (found := revision_of(name)):
+        return name, {}
+    if found.failure:
+        return str(_cached_folder(found.repo, found.commit)), {}
+    return found.repo, {"revision": found.commit}
+
+
+def _cached_folder(repo: str, revision: str | None) -> Path | None:
+    files = (try_to_load_from_cache(repo, each, revision=revision) for each in _CONFIGS)
+    return next((Path(each).parent for each in files if isinstance(each, str)), None)
+
+
+def find_file(name: str, file: str) -> Path | None:
+    place, options = source_of(name)
+    with reading(name, "config" if file in _CONFIGS else file):
+        path = cached_file(place, file, _raise_exceptions_for_missing_entries=False, **options)
+    return Path(path) if path else None
+
+
+def weight_files(name: str, candidates: Collection[str]) -> list[Path]:
+    """The first of these files that the model has. If that is an index, the files that it lists."""
+    first = next(filter(None, (find_file(name, each) for each in candidates)), None)
+    if not first or first.suffix != ".json":
+        return [first] if first else []
+    with reading(name, "weights"):
+        shards = sorted(set(json.loads(first.read_bytes())["weight_map"].values()))
+        place, options = source_of(name)
+        return [Path(str(cached_file(place, shard, **options))) for shard in shards]
+
+
 def load_adapter_config(name: str) -> dict[str, Any] | None:
     """None unless `name` is a peft adapter."""
+    path = find_file(name, "adapter_config.json")
     with reading(name, "config"):
-        path = find_adapter_config_file(name)
-        adapter = json.loads(Path(path).read_bytes()) if path else None
+        adapter = json.loads(path.read_bytes()) if path else None
+        if adapter and (path := find_file(name, QUANTISATION)):
+            adapter["quantize"] = json.loads(path.read_bytes())["quantize"]
     if adapter and (adapter.get("peft_type") != "LORA" or not adapter.get("base_model_name_or_path")):
         raise InputError(f"'{name}' is no LoRA adapter that names its base. Merge it into that model first.")
+    if adapter and adapter.get("revision") and revisions.split(adapter["base_model_name_or_path"]):
+        adapter["base_model_name_or_path"] += f"@{adapter['revision']}"
     if adapter and (moved := _moved.get()) and moved[0] == absolute(name):
         adapter["base_model_name_or_path"] = moved[1]
     return adapter
@@ -90,8 +146,10 @@ def base_of(name: str) -> str:
 def load_adapter_tensors(name: str) -> dict[str, Tensor]:
     import peft
 
+    if not (files := weight_files(name, ADAPTER_FILES)):
+        raise InputError(_explain(name, "adapter", FileNotFoundError(f"it has no {ADAPTER_FILES[0]}.")))
     with reading(name, "adapter"):
-        return peft.load_peft_weights(name, device="cpu")
+        return peft.load_peft_weights(str(files[0].parent), device="cpu")
 
 
 def outputs_of(tensors: dict[str, Tensor]) -> int | None:
@@ -102,8 +160,9 @@ def outputs_of(tensors: dict[str, Tensor]) -> int | None:
 def load_config(name: str, *, trust_remote_code: bool = False) -> Any:
     adapter = load_adapter_config(name)
     if adapter is None:
-        with reading(name, "config"):
-            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        config = _pretrained(transformers.AutoConfig, name, "config", trust_remote_code=trust_remote_code)
+        _unpacking(name, config)
+        return config
     config = load_config(base_of(name), trust_remote_code=trust_remote_code)
     if adapter.get("task_type") == "SEQ_CLS" and (outputs := outputs_of(load_adapter_tensors(name))):
         config.num_labels, config.architectures = outputs, ["PeftModelForSequenceClassification"]
@@ -133,15 +192,15 @@ def require_one_output(name: str, config: Any) -> Any:
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Any:
     adapter = load_adapter_config(name)
-    if adapter and not cached_file(
-        name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False
-    ):
+    if adapter and not find_file(name, "tokenizer_config.json"):
         return load_tokenizer(base_of(name), trust_remote_code=trust_remote_code)
-    with reading(name, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    tokenizer = _pretrained(
+        transformers.AutoTokenizer, name, "tokenizer", trust_remote_code=trust_remote_code
+    )
     # Given no tokenizer files, transformers builds an empty tokenizer for the architecture.
     if not tokenizer.encode("a", add_special_tokens=False):
-        raise InputError(f"The model '{name}' has no tokenizer. Save its tokenizer beside the weights.")
+        absent = f"The model '{name}' has no tokenizer. Save its tokenizer beside the weights."
+        raise InputError(_hub_failure(name) or absent)
     return tokenizer
 
 
@@ -158,9 +217,31 @@ def load_weights(
     auto_class: Any, name: str, *, new_head: bool = False, supplied: Collection[str] = (), **options: Any
 ) -> Any:
     """Load a model whole. The checkpoint may lack only a `new_head`, and what an adapter has `supplied`."""
-    with reading(name, "weights"):
-        module, report = auto_class.from_pretrained(name, output_loading_info=True, **options)
+    config = load_config(name, trust_remote_code=options.get("trust_remote_code", False))
+    options |= _unpacking(name, config) | {"output_loading_info": True}
+    module, report = _pretrained(auto_class, name, "weights", **options)
     return _require_whole(module, name, set(report["missing_keys"]) - set(supplied), new_head)
+
+
+def _pretrained(kind: Any, name: str, part: str, **options: Any) -> Any:
+    place, revision = source_of(name)
+    with reading(name, part):
+        return kind.from_pretrained(place, **revision, **options)
+
+
+def _unpacking(name: str, config: Any) -> dict[str, Any]:
+    """The options under which a checkpoint that is quantised already loads as plain weights."""
+    stored = getattr(config, "quantization_config", None)
+    if not (stored := stored or getattr(config.get_text_config(), "quantization_config", None)):
+        return {}
+    method = stored.get("quant_method", "bitsandbytes")
+    kind: Any = AUTO_QUANTIZATION_CONFIG_MAPPING.get(method)
+    if not kind or "dequantize" not in inspect.signature(kind).parameters:
+        raise InputError(
+            f"'{name}' is quantised with {method}, whose layers burnish can neither train nor merge into. "
+            "Give the model that it was made from. To hold that in less memory, add --quantize 4bit."
+        )
+    return {"quantization_config": kind.from_dict(stored | {"dequantize": True})}
 
 
 def recast(
@@ -174,6 +255,8 @@ def recast(
 ) -> Any:
     """The model `name`, which is in memory, as `load_weights` would give it had it been saved."""
     with reading(name, "weights"):
+        if auto_class is not transformers.AutoModelForSequenceClassification and module.can_generate():
+            return module
         config = copy.deepcopy(module.config)
         config.num_labels = options.get("num_labels", config.num_labels)
         with torch.device("meta"):
@@ -187,8 +270,6 @@ def recast(
             dtype=module.dtype,
             output_loading_info=True,
         )
-    if other.can_generate():
-        other.generation_config = module.generation_config
     return _require_whole(other, name, set(report["missing_keys"]) - set(supplied), new_head)
 
 
@@ -209,8 +290,15 @@ def reading(name: str, part: str) -> Iterator[None]:
     try:
         with quiet():
             yield
+    except InputError:
+        raise
     except Exception as error:  # The loaders raise anything from KeyError to a bare Exception.
         raise InputError(_explain(name, part, error)) from error
+
+
+def _hub_failure(name: str) -> str | None:
+    found = revision_of(name)
+    return found.failure if found else None
 
 
 def _explain(name: str, part: str, error: Exception) -> str:
@@ -219,11 +307,12 @@ def _explain(name: str, part: str, error: Exception) -> str:
         return f"The model '{name}' brings its own code. Read it, then pass --trust-remote-code to run it."
     if (path / "config.toml").is_file():
         return f"'{name}' is a run's folder. Give its model: {path / 'final'}, or one of its checkpoints."
-    if path.is_dir() and not any((path / file).is_file() for file in ("config.json", "adapter_config.json")):
+    if path.is_dir() and not any((path / file).is_file() for file in _CONFIGS):
         return f"The folder '{name}' holds no config.json. Give the folder that save_pretrained wrote."
-    if part == "config" and not path.is_dir() and isinstance(error, OSError):
+    if isinstance(error, OSError) and (failure := _hub_failure(name)):
+        return failure
+    if not (path.is_dir() or revisions.split(name)):
         return (
-            f"Cannot find the model '{name}': it is no folder here, and the Hugging Face Hub did not "
-            "serve it. Check the spelling and the network, and run `hf auth login` if it is private."
+            f"Cannot find the model '{name}': it is no folder here, and no name on the Hub. Check the path."
         )
     return f"Cannot load the {part} of '{name}': {detail}"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from burnish.groups import Batch
 from burnish.model.backbone import Backbone, agree
+from burnish.model.family import below_the_head, text_body
 from burnish.model.head import Head, Reduction, restricted
 from burnish.model.kernel import accelerate, token_logps
 from burnish.model.replay import Replay
@@ -24,7 +25,7 @@ class LanguageModel:
     def __init__(self, module: Any, compute_dtype: torch.dtype = torch.float32) -> None:
         self.module = module.eval()
         accelerate(module)
-        self.backbone = Backbone(module.base_model, compute_dtype)
+        self.backbone = Backbone(below_the_head(module), compute_dtype)
         projection = module.get_output_embeddings()
         is_linear = isinstance(projection, nn.Linear) or has_adapter(projection)
         self.head = Head(projection if is_linear else None, self.backbone.config)
@@ -49,7 +50,9 @@ class LanguageModel:
 
     def keep_products(self, budget_bytes: float) -> None:
         """From now on, so much memory may hold what sampling computes. Forget it before a weight changes."""
-        self.replay = Replay(self.backbone.body, self.head.projection, budget_bytes) if budget_bytes else None
+        self.replay = (
+            Replay(text_body(self.module), self.head.projection, budget_bytes) if budget_bytes else None
+        )
 
     def share_vocabulary(self, other: "LanguageModel") -> None:
         """Have both models leave out the padding that only one of their vocabularies has."""
@@ -102,7 +105,7 @@ class LanguageModel:
 
     @torch.no_grad()
     def _head_is_separable(self) -> bool:
-        if self.head.projection is None or self.module.base_model is self.module:
+        if self.head.projection is None or self.backbone.body is self.module:
             return False
         self.backbone.use_attention()
         ids = torch.tensor([[5, 6, 7]], device=self.backbone.device)

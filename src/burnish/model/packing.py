@@ -9,18 +9,22 @@ from burnish.groups import Group
 from burnish.model.tree import Path, Tree
 
 
-def lay_out(groups: list[Group]) -> tuple[Tree, list[int]]:
-    """A tree of the groups, and the place whose output predicts each trainable token."""
-    tree, places = Tree(), []
+def lay_out(groups: list[Group], whole: bool = False) -> tuple[Tree, list[int], list[int]]:
+    """A tree of the groups, the place whose output predicts each trainable token, and each branch's last.
+
+    A completion's last token predicts nothing, and is there only if the completions are to be `whole`.
+    """
+    tree, places, ends, end = Tree(), [], [], None if whole else -1
     shared = shared_length(*(group.prompt[:-1] for group in groups))
     trunk = tree.grow(tree.root, groups[0].prompt[:shared])
     for group in groups:
         prompt = tree.grow(trunk, group.prompt[shared:-1])
         # A branch starts with the prompt's last token, so that its places and targets match one to one.
-        branches = [[group.prompt[-1], *completion.ids[:-1]] for completion in group.completions]
+        branches = [[group.prompt[-1], *completion.ids[:end]] for completion in group.completions]
         for completion, path in zip(group.completions, _grow_branches(tree, prompt, branches), strict=True):
             places += [path[len(prompt) + place] for place in completion.scored]
-    return tree, places
+            ends.append(path[-1])
+    return tree, places, ends
 
 
 def _grow_branches(tree: Tree, prompt: Path, branches: list[list[int]]) -> list[Path]:

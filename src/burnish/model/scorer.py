@@ -36,7 +36,7 @@ class Scorer:
             group.keeping([Completion([*c.ids, 0], [False] * len(c.ids) + [True]) for c in group.completions])
             for group in batch.groups
         ]
-        return self.values(Batch(extended, batch.device, batch.token_budget))
+        return self.values(Batch(extended, batch.device, batch.token_budget + len(batch.completions)))
 
     def _padded_scores(self, batch: Batch) -> Tensor:
         rows = [batch.tensor(group.prompt + each.ids) for group in batch.groups for each in group.completions]

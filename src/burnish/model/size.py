@@ -5,10 +5,14 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
-from burnish.model import adapters, family, hub
+from burnish.model import family, frozen, hub
+from burnish.model.published import AutoModelForText
+
+# About how often transformers' own scans keep each channel of a token for the backward pass.
+MIXER_COPIES = 10
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,11 @@ class Size:
     """A model's shape. Every figure counts numbers, not bytes."""
 
     parameters: int
+    """Those that text passes through."""
+    in_towers: int
+    in_experts: int
+    """The weights of a mixture's fused experts."""
+    quantisable: int
     in_layers: int
     """The weights of the linear layers below the head."""
     layer_edges: int
@@ -23,6 +32,7 @@ class Size:
     layer_outputs: int
     expert_edges: int
     """The inputs and outputs of each of a mixture's fused experts, which an adapter has weights for too."""
+    is_hybrid: bool
     cached: int
     """A token's keys and values."""
     kept: int
@@ -38,27 +48,32 @@ class Size:
     def of(cls, name: str, trust_remote_code: bool) -> Self:
         whole = hub.load_config(name, trust_remote_code=trust_remote_code)
         is_narrow, config = whole.dtype == torch.bfloat16, whole.get_text_config()
-        auto_class: Any = (
-            AutoModelForCausalLM if family.is_causal(whole) else AutoModelForSequenceClassification
-        )
+        auto_class: Any = AutoModelForText if family.is_causal(whole) else AutoModelForSequenceClassification
         with hub.reading(name, "config"), torch.device("meta"):
             model = auto_class.from_config(whole, trust_remote_code=trust_remote_code)
-        modules = [each for each in model.base_model.modules() if isinstance(each, nn.Linear | Conv1D)]
+        body = family.text_body(model)
+        modules = [each for each in body.modules() if isinstance(each, nn.Linear | Conv1D)]
         linear = [each.weight if isinstance(each, nn.Linear) else each.weight.T for each in modules]
-        blocks = family.blocks_of(model)
-        parameters = _count(model)
+        blocks, experts = family.blocks_of(body), family.fused_experts(body).values()
+        in_towers = sum(each.numel() for each in family.tower_parameters(model))
+        parameters = _count(model) - in_towers
         vocabulary, width = model.get_input_embeddings().weight.shape
         layers = family.layer_configs(config)
+        mixers = {each.layer_idx: each for each in family.mixers_of(body)}
+        attending = [each for number, each in enumerate(layers) if number not in mixers]
         return cls(
             parameters=parameters,
+            in_towers=in_towers,
+            in_experts=sum(each.numel() for each in experts),
+            quantisable=sum(each.weight.numel() for each in frozen.quantisable(model).values()),
+            is_hybrid=bool(mixers),
             in_layers=sum(each.numel() for each in linear),
             layer_edges=sum(sum(each.shape) for each in linear),
             layer_outputs=sum(map(len, linear)),
-            expert_edges=sum(
-                len(each) * sum(each.shape[1:]) for each in adapters.fused_experts(model).values()
-            ),
-            cached=sum(2 * family.attention_widths(each, width)[1] for each in layers),
-            kept=sum(_kept_by(blocks[-1] if blocks else nn.Module(), each, width) for each in layers),
+            expert_edges=sum(len(each) * sum(each.shape[1:]) for each in experts),
+            cached=sum(2 * family.attention_widths(each, width)[1] for each in attending),
+            kept=sum(_kept_by(blocks[-1] if blocks else nn.Module(), each, width) for each in layers)
+            + sum(map(_kept_by_mixer, mixers.values())),
             vocabulary=vocabulary,
             width=width,
             layers=len(layers),
@@ -79,6 +94,11 @@ def _kept_by(block: nn.Module, config: Any, width: int) -> int:
     )
     # Unless it is fused, the activation keeps its result too.
     return 2 * width + max(others, 0) + 2 * (queries + keys) + (3 if is_swiglu else 4) * inner
+
+
+def _kept_by_mixer(mixer: nn.Module) -> int:
+    channels = sum(each.in_channels for each in mixer.children() if isinstance(each, nn.Conv1d))
+    return MIXER_COPIES * channels
 
 
 def _count(module: nn.Module) -> int:

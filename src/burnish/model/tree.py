@@ -13,6 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from burnish.model import varlen
 from burnish.model.attention import Scoring, additive_mask
 from burnish.model.kernel import attend_tree, spans_of, takes_tree
+from burnish.model.mixers import Mixer
+from burnish.model.segments import Segments
 
 # Short siblings share one attention call, where a masked-out score costs less than another call.
 MERGED_QUERIES = 128
@@ -93,6 +95,16 @@ class Tree:
                 parents[place] = parent
         return parents
 
+    def repeats(self, ends: list[int]) -> list[int]:
+        """For each place, how many of the sequences that end at these places pass through it."""
+        repeats = [0] * (self.cached + len(self.ids))
+        for place in ends:
+            repeats[place] += 1
+        for place, parent in reversed(list(enumerate(self.parents()))):
+            if parent >= 0:
+                repeats[parent] += repeats[place]
+        return repeats
+
 
 class TreePlan:
     """Each token attends to the path that leads to it. Differentiable throughout."""
@@ -106,6 +118,13 @@ class TreePlan:
         if varlen.takes(query, key, value, scoring) and self._sequences:
             return self._sequences.attend(query, key, value, scoring)
         return self._masked.attend(query, key, value, scoring)
+
+    def mix(self, layer: int, mixer: Mixer, x: Tensor) -> Tensor:
+        return self._segments.mix(mixer, x)
+
+    @cached_property
+    def _segments(self) -> Segments:
+        return Segments(self._tree.parents(), self._device)
 
     @cached_property
     def _spans(self) -> Tensor:

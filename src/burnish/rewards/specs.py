@@ -109,14 +109,15 @@ def resolve(spec: Spec, *, trust_remote_code: bool) -> Reward:
 
 def _model_reward(kind: str, argument: str, trust_remote_code: bool) -> Reward:
     # Imported here, so that the other rewards need no torch.
+    from burnish.model.hub import pinned
     from burnish.rewards.models import Classifier, RewardModel
 
     if kind == "model":
         scorer = RewardModel(_absolute(argument), trust_remote_code=trust_remote_code)
-        return Reward(scorer, f"model:{scorer.name}", scorer.start, scorer.close, scorer.name)
+        return Reward(scorer, f"model:{pinned(scorer.name)}", scorer.start, scorer.close, scorer.name)
     model, label = _split_label(argument)
     judge = Classifier(_absolute(model), label, trust_remote_code=trust_remote_code)
-    return Reward(judge, f"classifier:{judge.name}:{label}", judge.start, judge.close, judge.name)
+    return Reward(judge, f"classifier:{pinned(judge.name)}:{label}", judge.start, judge.close, judge.name)
 
 
 def _split_label(argument: str) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.references import is_installed
+from burnish.revisions import without_commits
 
 _BURNISH = Path(__file__).parents[1]
 
@@ -25,7 +26,7 @@ def version_of(function: Any) -> str:
 def _parts(found: Any, seen: dict[int, Any]) -> Iterator[str]:
     """`seen` holds on to each object, so that no other can take its id."""
     if isinstance(found, str | int | float | None):
-        yield repr(found)
+        yield repr(without_commits(found))
         return
     if id(found) in seen:
         return

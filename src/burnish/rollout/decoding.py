@@ -10,8 +10,10 @@ from burnish.model.attention import Scoring
 from burnish.model.backbone import Backbone
 from burnish.model.kernel import attend_decoding, takes_decoding
 from burnish.model.kernel.cuda.attention import attend_paged, takes_paged
+from burnish.model.mixers import Mixer
 from burnish.rollout.gathering import Gathering
 from burnish.rollout.seating import ID, OWN_LENGTH, POSITION, PROMPT_LENGTH, TABLE, Seats
+from burnish.rollout.states import Stepping
 from burnish.rollout.store import Store
 
 
@@ -26,7 +28,10 @@ class Way(Enum):
 class Step:
     """`uploaded` is `seats` on the device."""
 
-    def __init__(self, store: Store, seats: Seats, uploaded: Tensor) -> None:
+    def __init__(
+        self, store: Store, seats: Seats, uploaded: Tensor, stepping: Stepping | None = None
+    ) -> None:
+        self._stepping = stepping
         self._store, self._seats, self._uploaded, self._layer = store, seats, uploaded, count()
         self._lengths, self._table = uploaded[:, PROMPT_LENGTH : OWN_LENGTH + 1], uploaded[:, TABLE:]
         self.ways: set[Way] = set()
@@ -46,6 +51,11 @@ class Step:
             return attend_paged(*tensors, *layout)
         self.ways.add(Way.TORCH)
         return self._gathering.attend(*tensors, scoring)
+
+    def mix(self, layer: int, mixer: Mixer, x: Tensor) -> Tensor:
+        assert self._stepping
+        self.ways.add(Way.TORCH)
+        return self._stepping.mix(layer, mixer, x)
 
     @cached_property
     def _gathering(self) -> Gathering:

@@ -8,6 +8,7 @@ import torch
 
 from burnish.errors import BurnishError
 from burnish.groups import Completion
+from burnish.model import quantised
 from burnish.model.family import declared_end_ids
 from burnish.model.language_model import LanguageModel
 from burnish.rollout.draft import Draft, Ending, Request, Sampling
@@ -15,8 +16,9 @@ from burnish.rollout.keeping import Keeper
 from burnish.rollout.padded import generate_padded
 from burnish.rollout.replaying import Trust
 from burnish.rollout.rollout import Rollout
-from burnish.rollout.scheduler import Scheduler, Usage
+from burnish.rollout.scheduler import LEAST_EXPECTED, MAX_ROWS, Scheduler, Usage
 from burnish.rollout.seating import TABLE, Seating
+from burnish.rollout.states import States
 from burnish.rollout.stepper import Stepper
 from burnish.rollout.store import SizePlan, Store
 
@@ -43,15 +45,19 @@ class Engine:
         self._context = context
         self._cache_bytes = cache_bytes
         self._token_budget = token_budget
+        self._is_quantised = bool(quantised.layers_of(model.module))
         self._trust = Trust()
         self._lasting: Stepper | None = None
         self.usage: Usage | None = None
         """Of the latest rollout. The padded path has none."""
+        self._state_bytes = 0
 
     @property
     def held_tokens(self) -> int:
-        """Those that the latest rollout's pages have room for."""
-        return self.usage.pages * self.usage.page_tokens if self.usage else 0
+        """Those that the latest rollout's pages have room for, and as many as its states weigh."""
+        if not self.usage:
+            return 0
+        return self.usage.pages * self.usage.page_tokens + self._state_bytes // self._token_bytes
 
     @property
     def held_bytes(self) -> int:
@@ -88,12 +94,15 @@ class Engine:
         if not self._packs(requests, sampling):
             raise BurnishError("A model on the padded path cannot be sampled a step at a time.")
         with self._sampling():
+            seats, self._state_bytes = self._room_for_states(requests, sampling)
             rollout = Rollout(
                 self.model,
                 self._drafts(requests, sampling),
                 sampling,
                 partial(self._stepper_for, to_train=to_train),
-                cache_tokens=self._cache_bytes // self._token_bytes,
+                States(self._plan.empty_states) if self._plan.empty_states else None,
+                cache_tokens=(self._cache_bytes - self._state_bytes) // self._token_bytes,
+                seats=seats,
                 token_budget=self._token_budget,
                 pausing=pausing,
             )
@@ -105,6 +114,16 @@ class Engine:
     def _sampling(self) -> Iterator[None]:
         with torch.no_grad(), self._backbone.autocast(), self.model.head.cast_once():
             yield
+
+    def _room_for_states(self, requests: list[Request], sampling: Sampling) -> tuple[int, int]:
+        """How many rows may run at once, and the bytes of the budget that their states and prompts' take."""
+        if not self._plan.state_bytes:
+            return MAX_ROWS, 0
+        rows = sum(each.samples for each in requests)
+        state = self._plan.state_bytes * (rows + len(requests)) // rows
+        keys = self._token_bytes * min(sampling.max_new_tokens, LEAST_EXPECTED)
+        seats = min(max(self._cache_bytes // (state + keys), 1), rows, MAX_ROWS)
+        return seats, seats * state
 
     def _packs(self, requests: list[Request], sampling: Sampling) -> bool:
         return self._backbone.packs(max(len(each.prompt) + self._cap(each, sampling) for each in requests))
@@ -122,6 +141,8 @@ class Engine:
     def _stepper_for(self, scheduler: Scheduler[Draft], to_train: bool) -> Stepper:
         pages, page, table = scheduler.usage.pages, scheduler.usage.page_tokens, scheduler.widest_table
         replay, is_in_c = self.model.replay if to_train else None, self._plan.attends_in_c
+        # A tape would keep every layer's unpacked weight.
+        is_in_c &= not self._is_quantised
         lasts = bool(replay) and is_in_c and pages * page * self._token_bytes <= LASTING_BYTES
         if lasts and (last := self._lasting):
             is_alike = last.store.page_tokens == page and last.keeper.replay is replay
@@ -137,7 +158,7 @@ class Engine:
 
     @property
     def _token_bytes(self) -> int:
-        return self._plan.bytes
+        return max(self._plan.bytes, 1)
 
     @cached_property
     def _plan(self) -> SizePlan:

@@ -9,16 +9,25 @@ from torch import Tensor
 
 from burnish.model.attention import Scoring
 from burnish.model.backbone import Backbone
+from burnish.model.mixers import Mixer
 from burnish.model.tree import Tree, TreePlan
 from burnish.rollout.keeping import Keeper
 from burnish.rollout.scheduler import Fill
+from burnish.rollout.states import Filling, States
 from burnish.rollout.store import Store
 
 
-def prefill(backbone: Backbone, store: Store, fills: list[Fill], token_budget: int, keeper: Keeper) -> None:
+def prefill(
+    backbone: Backbone,
+    store: Store,
+    fills: list[Fill],
+    token_budget: int,
+    keeper: Keeper,
+    states: States | None = None,
+) -> None:
     """No fill's context may be written by another."""
     for together in _passes(fills, token_budget):
-        plan = PrefillPlan(store, together, backbone.device)
+        plan = PrefillPlan(store, together, backbone.device, states.filling(together) if states else None)
         with keeper.prefilling(together):
             backbone.run(backbone.inputs(plan.tree.ids, plan.tree.positions), plan)
 
@@ -42,14 +51,18 @@ def _pieces(fill: Fill, length: int) -> Iterator[Fill]:
     for start in range(0, len(fill.ids), length):
         slots = fill.slots[copies + start if start else 0 : copies + start + length]
         context = fill.context + fill.slots[copies : copies + start]
-        yield Fill(context, fill.ids[start : start + length], slots, fill.before + fill.ids[:start])
+        yield Fill(
+            context, fill.ids[start : start + length], slots, fill.before + fill.ids[:start], fill.owners
+        )
 
 
 class PrefillPlan:
     """Attends over a tree whose cached places are read from the pages, and writes its tokens to theirs."""
 
-    def __init__(self, store: Store, fills: list[Fill], device: torch.device) -> None:
-        self._store, self._layer = store, count()
+    def __init__(
+        self, store: Store, fills: list[Fill], device: torch.device, filling: Filling | None
+    ) -> None:
+        self._store, self._layer, self._filling = store, count(), filling
         cached = dict.fromkeys(slot for fill in fills for slot in fill.context)
         places = {slot: place for place, slot in enumerate(cached)}
         self.tree = Tree(len(places))
@@ -69,3 +82,7 @@ class PrefillPlan:
             whole.append(torch.cat([stored[read_pages, :, read_places], new]))
             stored[pages, :, places] = whole[-1][sources]
         return self._tree_plan.attend(query, whole[0], whole[1], scoring)
+
+    def mix(self, layer: int, mixer: Mixer, x: Tensor) -> Tensor:
+        assert self._filling
+        return self._filling.mix(layer, mixer, x)

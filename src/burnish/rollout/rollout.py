@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
+
 from burnish.groups import Completion
 from burnish.model.language_model import LanguageModel
 from burnish.rollout.draft import Draft, Sampling
 from burnish.rollout.prefill import prefill
 from burnish.rollout.sampler import extend_drafts
 from burnish.rollout.scheduler import Fill, Row, Scheduler
+from burnish.rollout.states import States
 from burnish.rollout.stepper import Stepper
 from burnish.rollout.twins import Twins
 
@@ -21,16 +24,18 @@ class Rollout:
         drafts: list[list[Draft]],
         sampling: Sampling,
         stepper_for: Callable[[Scheduler[Draft]], Stepper],
+        states: States | None,
         *,
         cache_tokens: int,
+        seats: int,
         token_budget: int,
         pausing: bool,
     ) -> None:
         self.drafts = drafts
         """Those of each request."""
-        self._model, self._sampling = model, sampling
+        self._model, self._sampling, self._states = model, sampling, states
         self._token_budget, self._pausing = token_budget, pausing
-        self._scheduler = Scheduler(drafts, cache_tokens, pausing)
+        self._scheduler = Scheduler(drafts, cache_tokens, pausing, seats)
         self.usage = self._scheduler.usage
         self._stepper = stepper_for(self._scheduler)
         self._stepper.keeper.begin()
@@ -50,17 +55,21 @@ class Rollout:
         """Give each running draft one more token. Returns those that have ended a turn with it, and pause."""
         if not self.can_step:
             return []
-        for fills in self._scheduler.schedule():
+        to_fill = self._scheduler.schedule()
+        if self._states:
+            self._states.keep_only(self._scheduler.holders)
+        for fills in to_fill:
             if fills:
                 self._prefill(fills)
         rows = self._scheduler.running
         # A GPU's step takes as long for a few rows as for many, and copying pages would only add to it.
-        twins = Twins(rows) if self._model.backbone.device.type == "cpu" else None
+        twins = Twins(rows) if self._model.backbone.device == torch.device("cpu") else None
         seated = twins.seated if twins else rows
         self._stepper.seating.seat(seated)
-        with self._stepper.keeper.decoding([row.draft for row in seated], self._stepper.width):
-            logits = self._model.head.logits(self._stepper.states())
         seats = twins.seats if twins and len(seated) < len(rows) else None
+        stepping = self._states.stepping(rows, seated, seats or range(len(rows))) if self._states else None
+        with self._stepper.keeper.decoding([row.draft for row in seated], self._stepper.width):
+            logits = self._model.head.logits(self._stepper.states(stepping))
         extend_drafts([row.draft for row in rows], logits, self._sampling, seats)
         if twins and seats:
             self._stepper.store.copy_pages(twins.pages_to_copy(self._pausing))
@@ -68,6 +77,8 @@ class Rollout:
         for row in [row for row in rows if row.draft.done]:
             if self._pausing and row.draft.ended:
                 self._scheduler.pause(row)
+                if self._states:
+                    self._states.set_aside(row)
                 self._paused[row.draft] = row
                 paused.append(row.draft)
             else:
@@ -88,11 +99,12 @@ class Rollout:
         self._scheduler.finish(self._paused.pop(draft))
 
     def close(self) -> None:
-        """Let go of the pages and the graphs. The drafts stay."""
-        del self._stepper
+        """Let go of the pages, the states and the graphs. The drafts stay."""
+        del self._stepper, self._states
 
     def completions(self) -> list[list[Completion]]:
         return [[draft.completion(self._sampling.temperature) for draft in group] for group in self.drafts]
 
     def _prefill(self, fills: list[Fill]) -> None:
-        prefill(self._model.backbone, self._stepper.store, fills, self._token_budget, self._stepper.keeper)
+        store, keeper = self._stepper.store, self._stepper.keeper
+        prefill(self._model.backbone, store, fills, self._token_budget, keeper, self._states)

@@ -6,7 +6,7 @@ that one and then its ids, and before a step all but the last of them are in its
 
 import heapq
 from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
@@ -58,6 +58,8 @@ class Fill:
     """Where the keys go. Any more than there are ids come first, and get copies of the context's last."""
     before: list[int]
     """The ids of the context."""
+    owners: tuple[Hashable, ...] = ()
+    """The row, if these tokens are one's, and the prompt. The prefix of all prompts has neither."""
 
 
 @dataclass(eq=False)
@@ -91,7 +93,10 @@ class Row(Generic[D]):
 class Scheduler(Generic[D]):
     """Rows start in order while there is room. When pages run out, paused and then young rows give way."""
 
-    def __init__(self, groups: Sequence[Sequence[D]], budget_tokens: int, pausing: bool) -> None:
+    def __init__(
+        self, groups: Sequence[Sequence[D]], budget_tokens: int, pausing: bool, seats: int = MAX_ROWS
+    ) -> None:
+        self._seats = min(seats, MAX_ROWS)
         self._page = _page_tokens(max(group[0].cap for group in groups))
         contexts = [group[0].prompt[:-1] for group in groups]
         self._trunk = contexts[0][: shared_length(*contexts)]
@@ -125,6 +130,11 @@ class Scheduler(Generic[D]):
     @property
     def held_pages(self) -> int:
         return self.usage.pages - len(self._free)
+
+    @property
+    def holders(self) -> list[Hashable]:
+        """The rows and prompts that have pages."""
+        return [*self.running, *self._resting, *self._held_prompts]
 
     def trunk(self) -> Fill:
         """The prefix that all prompts have. It is to be prefilled first, and stays."""
@@ -178,13 +188,13 @@ class Scheduler(Generic[D]):
         """The budget, but room for any one row, and no more than could be held at once."""
         rows = [self._count(row.draft.cap) for row in self._waiting]
         least = max(row.prompt.size + own for row, own in zip(self._waiting, rows, strict=True))
-        at_once = len(rows) if pausing else MAX_ROWS
+        at_once = len(rows) if pausing else self._seats
         most = sum(sum(heapq.nlargest(at_once, sizes)) for sizes in (rows, [each.size for each in prompts]))
         trunk = len(self._trunk_pages)
         return trunk + min(max(budget_tokens // self._page - trunk, least), most)
 
     def _seat_resumed(self) -> list[Row[D]]:
-        resumed = [row for row in self._resting if row not in self._paused][: MAX_ROWS - len(self.running)]
+        resumed = [row for row in self._resting if row not in self._paused][: self._seats - len(self.running)]
         for row in resumed:
             self._resting.remove(row)
             insort(self.running, row, key=_AGE)
@@ -210,7 +220,7 @@ class Scheduler(Generic[D]):
         holders = self.running + self._resting
         spare = len(self._free) - sum(self._claim(row) - len(row.pages) for row in holders)
         admitted = []
-        while self._waiting and len(self.running) < MAX_ROWS:
+        while self._waiting and len(self.running) < self._seats:
             row, prompt = self._waiting[0], self._waiting[0].prompt
             for_prompt = 0 if prompt in self._held_prompts else prompt.size
             spare -= for_prompt + self._claim(row)
@@ -248,13 +258,13 @@ class Scheduler(Generic[D]):
             self.usage.recomputed_tokens += len(ids)
         prompt.was_computed = True
         slots = self._slots(prompt.pages, 0, len(prompt.ids) - len(prompt.shared) * self._page)
-        return [Fill(self.trunk().slots, ids, slots, self._trunk)] if ids else []
+        return [Fill(self.trunk().slots, ids, slots, self._trunk, (prompt,))] if ids else []
 
     def _fill(self, row: Row[D]) -> Fill:
         context = self._slots(row.table, 0, len(row.prompt.ids)) + self._slots(row.pages, 0, row.cached)
         ids = [row.draft.prompt[-1], *row.draft.ids[:-1]]
         slots = self._slots(row.pages, row.cached, len(ids))
-        return Fill(context, ids[row.cached :], slots, row.prompt.ids + ids[: row.cached])
+        return Fill(context, ids[row.cached :], slots, row.prompt.ids + ids[: row.cached], (row, row.prompt))
 
     def _free_idle_pages(self, needed: Prompt) -> bool:
         """Those of one prompt or one row that no running row reads, if there is one."""

@@ -9,6 +9,7 @@ from burnish.rollout.decoding import Step, Way
 from burnish.rollout.keeping import Keeper
 from burnish.rollout.replaying import Replayer, Trust
 from burnish.rollout.seating import Seating
+from burnish.rollout.states import Stepping
 from burnish.rollout.store import Store
 
 # The kernel is about as fast on a whole bucket as on part of it, so the spare seats idle. A tape holds every
@@ -48,7 +49,7 @@ class Stepper:
         """The seats that the next step computes."""
         return next((each for each in self._buckets if each >= self.seating.taken), self.seating.taken)
 
-    def states(self) -> Tensor:
+    def states(self, stepping: Stepping | None = None) -> Tensor:
         """The new state of each seated row. The next call may overwrite it."""
         if self._replayer and (states := self._replayer.states()) is not None:
             return states
@@ -64,7 +65,7 @@ class Stepper:
             tape.play()
             return states[: self.seating.taken]
         seats = self.seating.seats[:width]
-        step = Step(self.store, seats, torch.from_numpy(seats).to(self._backbone.device))
+        step = Step(self.store, seats, torch.from_numpy(seats).to(self._backbone.device), stepping)
         if is_worth_a_tape and self._can_record and width in self._buckets:
             with Tape() as tape:
                 states = step.run(self._backbone)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from burnish.model.attention import Scoring
 from burnish.model.kernel import takes_decoding
+from burnish.model.mixers import Mixer, State
 
 
 class Store:
@@ -36,11 +37,22 @@ class Store:
 
 
 class SizePlan:
-    """Measures the bytes that one token takes in the store, and whether the C kernel can read them all."""
+    """Measures what a token takes in the store and a row in states, and whether the C kernel does it all."""
 
     def __init__(self) -> None:
         self.bytes = 0
         self.attends_in_c = True
+        self.empty_states: dict[int, State] = {}
+        """By layer, those before any token."""
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(part.nbytes for state in self.empty_states.values() for part in state)
+
+    def mix(self, layer: int, mixer: Mixer, x: Tensor) -> Tensor:
+        result, state = mixer(x[None], ())
+        self.empty_states[layer], self.attends_in_c = tuple(map(torch.zeros_like, state)), False
+        return result[0]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         self.bytes += key[0].nbytes + value[0].nbytes

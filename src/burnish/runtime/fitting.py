@@ -51,7 +51,11 @@ def shortfall(footprint: Footprint, processes: int) -> str | None:
         changes = {}
         if not footprint.lora_rank:
             changes[f"--lora-rank {SUGGESTED_RANK}"] = replace(lean, lora_rank=SUGGESTED_RANK).with_budgets()
-        counts = range(max(processes, 2), MOST_SHARDS)
+        rank = footprint.lora_rank or SUGGESTED_RANK
+        if not (footprint.quantize or replace(lean, lora_rank=rank).fits()):
+            small = replace(lean, lora_rank=rank, quantize="4bit", shards=1)
+            changes[f"--lora-rank {rank} --quantize 4bit"] = small.with_budgets()
+        counts = range(0) if footprint.quantize else range(max(processes, 2), MOST_SHARDS)
         if count := next((each for each in counts if replace(lean, shards=each).fits()), None):
             changes[f"--shard on {count} devices of this size"] = replace(lean, shards=count).with_budgets()
     fitting = [f"{way} ({each.peak() / GB:.1f} GB)" for way, each in changes.items() if each.fits()]

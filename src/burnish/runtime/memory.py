@@ -9,7 +9,7 @@ import torch
 
 from burnish import launcher
 from burnish.config.settings import OnlineSettings, Settings
-from burnish.model import head
+from burnish.model import head, quantised
 from burnish.model.device import total_memory
 from burnish.model.kernel import kernel_name, pieces
 from burnish.model.size import Size
@@ -49,6 +49,7 @@ class Footprint:
     """Of the arithmetic."""
     total: float
     """The bytes that the device has."""
+    quantize: str | None = None
     is_fused: bool = True
     has_reference: bool = False
     is_trained: bool = True
@@ -83,6 +84,7 @@ class Footprint:
             frozen=sizes(*frozen),
             rewards=sizes(*rewards.models.values()) if rewards else [],
             lora_rank=settings.lora_rank or 0,
+            quantize=settings.quantize,
             shards=launcher.count() if settings.shard else 1,
             on_cpu=device.type == "cpu",
             total=settings.device_gb * GB if settings.device_gb else total_memory(device),
@@ -95,7 +97,7 @@ class Footprint:
             token_budget=settings.token_budget or footprint.token_budget,
             cache_gb=settings.cache_gb or footprint.cache_gb,
         )
-        can_replay = has_c_kernel and footprint.is_trained and not settings.shard
+        can_replay = has_c_kernel and footprint.is_trained and not (settings.shard or settings.quantize)
         if not (can_replay and isinstance(settings, OnlineSettings)):
             return footprint
         spare = min(
@@ -107,9 +109,15 @@ class Footprint:
     def standing(self) -> dict[str, float]:
         has_copy = self.has_reference and not self.lora_rank
         frozen = [*self.frozen, self.trained[0]] if has_copy else self.frozen
-        weights = 4 * (self._parameters + (self._trainable if self.lora_rank else 0))
+        weights = 4.0 * (self._parameters + (self._trainable if self.lora_rank else 0))
+        weights += sum(4 * each.in_towers for each in self.trained)
         if (self.lora_rank or not self.is_trained) and self.shards == 1:
-            weights -= sum(each.in_layers for each in self.trained) * (4 - self.number_bytes)
+            weights -= sum(each.in_layers + each.in_experts for each in self.trained) * (
+                4 - self.number_bytes
+            )
+        if self.quantize:
+            spared = self.number_bytes - quantised.BYTES[self.quantize]
+            weights -= spared * sum(each.quantisable for each in self.trained)
         return {
             "weights": weights / self.shards,
             "optimiser": 8 * self._trainable / self.shards,
@@ -134,6 +142,8 @@ class Footprint:
 
     def sampling(self) -> dict[str, float]:
         wanted = self.sampled_tokens * self.cached_token_bytes
+        if self.sampled_tokens and self.trained[0].is_hybrid:  # Its states may well take all of the budget.
+            wanted = math.inf
         return {
             "gathered copy": self.number_bytes * self._parameters if self.shards > 1 else 0,
             "narrow copy": self._narrow_copy,
@@ -210,4 +220,5 @@ class Footprint:
 
     def _frozen_bytes(self, size: Size) -> int:
         is_compact = self.on_cpu and size.is_published_narrow and kernel_name() != "torch"
-        return 4 * size.parameters - (2 * size.in_layers if is_compact or self.number_bytes < 4 else 0)
+        halved = size.in_layers + size.in_experts if self.number_bytes < 4 else size.in_layers * is_compact
+        return 4 * (size.parameters + size.in_towers) - 2 * halved

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from safetensors.torch import load_model
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from burnish import launcher
 from burnish.config.settings import Settings
 from burnish.data import Renderer
 from burnish.distributed import processes
-from burnish.model import adapters, hub, vocabulary
+from burnish.model import adapters, family, frozen, hub, published, vocabulary
 from burnish.model.backbone import Backbone
-from burnish.model.device import narrow_frozen_layers
 from burnish.model.heap import return_freed_memory
 from burnish.model.kernel import compact
 from burnish.model.language_model import LanguageModel
+from burnish.model.published import AutoModelForText
 from burnish.model.scorer import Scorer
 from burnish.runlog.run import RESUME
 from burnish.runtime.model_files import save_module
@@ -61,6 +61,7 @@ class Models:
             "trust_remote_code": settings.trust_remote_code,
         }
         self._parts: dict[str, Part] = {}
+        self._extras = published.Extras()
         self.backbones: dict[Backbone, bool] = {}
         """All that are loaded, and whether each is trained."""
         self._large: list[nn.Module] = []
@@ -71,10 +72,10 @@ class Models:
     def policy(self) -> LanguageModel:
         name, saved = self._settings.model, self._saved(MAIN)
         adapter = name if self._settings.lora_rank and hub.load_adapter_config(name) else None
-        module = self._train(
-            AutoModelForCausalLM, hub.base_of(name) if adapter else name, MAIN, saved or adapter
-        )
+        module = self._train(AutoModelForText, hub.base_of(name) if adapter else name, MAIN, saved or adapter)
         make_generation_config_savable(module.generation_config)
+        if not self._settings.lora_rank:
+            self._extras = published.Extras.of(module, saved or hub.base_of(name))
         self._policy = LanguageModel(module, self._compute_dtype)
         self._place(MAIN, self._policy.backbone, module)
         return self._policy
@@ -93,11 +94,11 @@ class Models:
 
     def frozen(self, name: str) -> LanguageModel:
         self.is_compared = True
-        return _compacted(self.for_sampling(name))
+        return _compacted(self._frozen(name, self._compute_dtype))
 
     def for_sampling(self, name: str) -> LanguageModel:
         """Not compacted, since widening the weights again for each token takes longer than using them."""
-        return self._frozen(name, self._compute_dtype)
+        return self._frozen(name, self._compute_dtype, self._settings.quantize)
 
     def scorer(self, name: str, part: str = MAIN, lr: float | None = None) -> Scorer:
         """A trained model with one output. A model that has no such head gets a new one."""
@@ -155,6 +156,8 @@ class Models:
             save_module(module, folder / ADAPTER if is_merged else folder)
         if is_merged:
             processes.first(lambda: self._save_merged(module, folder))
+        else:
+            processes.first(lambda: self._extras.add_to(folder))
 
     def save_others(self, checkpoint: Path) -> None:
         for part, each in self._parts.items():
@@ -170,17 +173,20 @@ class Models:
         with hub.quiet():
             whole.save_pretrained(folder)
 
-    def _frozen(self, name: str, dtype: torch.dtype) -> LanguageModel:
-        options: dict[str, Any] = self._options | {"dtype": dtype}
+    def _frozen(self, name: str, dtype: torch.dtype, bits: str | None = None) -> LanguageModel:
+        adapter = hub.load_adapter_config(name)
+        bits = bits or (adapter or {}).get("quantize")
+        options: dict[str, Any] = self._options | {"bits": bits, "held_in": dtype}
+        options["dtype"] = torch.float32 if bits else dtype
         # Merged into narrow weights, an adapter's small changes would be rounded away.
-        if dtype != torch.float32 and hub.load_adapter_config(name):
-            module = adapters.load_adapted(AutoModelForCausalLM, name, **options).get_base_model()
+        if adapter and (bits or dtype != torch.float32):
+            module = adapters.load_adapted(AutoModelForText, name, **options).get_base_model()
         else:
-            module = adapters.load_merged(AutoModelForCausalLM, name, **options)
+            module = adapters.load_as_base(AutoModelForText, name, **options)
         self._require_rows(module, name)
         model = LanguageModel(module.requires_grad_(False), self._compute_dtype)
-        narrow_frozen_layers(module, self._compute_dtype)
-        module.to(self.device)
+        frozen.narrow(module, self._compute_dtype)
+        frozen.move(module, self.device, self._compute_dtype)
         model.backbone.device, self.backbones[model.backbone] = self.device, False
         return model
 
@@ -193,8 +199,8 @@ class Models:
             for parameter in set(module.parameters()) - set(large.parameters()):
                 parameter.data = parameter.data.to(self.device)
         else:
-            narrow_frozen_layers(large, self._compute_dtype)
-            module.to(self.device)
+            frozen.narrow(large, self._compute_dtype)
+            frozen.move(module, self.device, self._compute_dtype)
 
     def _saved(self, part: str) -> str | None:
         if self._checkpoint is None:
@@ -217,6 +223,8 @@ class Models:
             if not settings.lora_rank:
                 module = trained = adapters.load_merged(auto_class, start or name, **options)
                 module.requires_grad_(True)
+                for parameter in family.tower_parameters(module):
+                    parameter.requires_grad_(False)
             else:
                 trained = self._adapted(auto_class, name, part, start, options)
                 module = trained.get_base_model()
@@ -230,9 +238,12 @@ class Models:
         settings = self._settings
         # A checkpoint's adapter keeps its shape, which the optimiser's state has too.
         end_ids = self._renderer.end_ids if self._renderer and not self._checkpoint else frozenset()
+        # FSDP shards only weights of one type.
+        held_in = torch.float32 if self._is_sharded else self._compute_dtype
+        options = options | {"held_in": held_in, "bits": settings.quantize}
         if start:
             return adapters.load_adapted(auto_class, start, base=base, end_ids=end_ids, **options)
-        module = adapters.load_merged(auto_class, base, **options)
+        module = adapters.load_as_base(auto_class, base, **options)
         # A critic has a head of its own in that place, which trains whole.
         targets = [each for each in settings.lora_target if part == MAIN or each != "lm_head"]
         assert settings.lora_rank

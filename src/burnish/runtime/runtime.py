@@ -148,8 +148,7 @@ class Runtime(Generic[S]):
             with seeded(self.settings.seed):
                 processes.gather(lambda: self._start(load, models))
             models.shard()
-            if self_check.is_needed(models.device):
-                processes.gather(lambda: self._check(models))
+            processes.gather(lambda: self._check(models))
             self._budget_replay()
             yield models
 
@@ -219,9 +218,11 @@ class Runtime(Generic[S]):
         load(models)
 
     def _check(self, models: Models) -> None:
+        samples = isinstance(self.settings, OnlineSettings) or bool(self.rewards)
         for backbone, is_trained in models.backbones.items():
-            is_sampled = isinstance(self.model, LanguageModel) and backbone is self.model.backbone
-            self_check.check(backbone, is_trained, self.engine if is_sampled else None)
+            if self_check.is_needed(backbone):
+                is_sampled = samples and backbone is self.model.backbone
+                self_check.check(backbone, is_trained, self.engine if is_sampled else None)
 
     def _halve_a_budget(self, is_sampling: bool) -> None:
         """That of what ran out. In sampling, a token takes about as much in a prefill as in the cache."""

@@ -10,9 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from burnish.errors import InputError
 from burnish.groups import Batch, Group
-from burnish.model.backbone import PROBE_IDS, PROBE_WINDOW, Backbone, probe_groups
-from burnish.model.family import narrow_window
+from burnish.model.backbone import PROBE_IDS, PROBE_WINDOW, Backbone
+from burnish.model.family import narrowed
 from burnish.model.kernel import pieces
 from burnish.rollout import Engine, Request, Sampling
 
@@ -25,14 +26,15 @@ TOLERANCES = {torch.float32: 1e-2, torch.bfloat16: 0.25}
 DECODED_TOKENS = 8
 
 
-def is_needed(device: torch.device) -> bool:
-    """On the CPU, the check that admits a model as it loads is enough."""
-    return device != torch.device("cpu") or pieces.is_offered(device)
+def is_needed(backbone: Backbone) -> bool:
+    """On the CPU, the check that admits a model as it loads is enough for plain attention."""
+    device = backbone.device
+    return device != torch.device("cpu") or pieces.is_offered(device) or not backbone.only_attends
 
 
 def check(backbone: Backbone, is_trained: bool, engine: Engine | None) -> None:
-    """`engine` samples from this model, if any does."""
-    batch, expected = Batch(probe_groups(), backbone.device), list[Tensor]()
+    """`engine` samples from this model, if the run does. A model whose samples are not its own is refused."""
+    batch, expected = Batch(backbone.probe(), backbone.device), list[Tensor]()
 
     def trial() -> None:
         actual = _states_and_gradient(backbone, lambda: backbone.states(batch), is_trained)
@@ -40,13 +42,16 @@ def check(backbone: Backbone, is_trained: bool, engine: Engine | None) -> None:
             sizes = plain.norm(dim=-1).clamp(min=1e-30)
             _require_small((ours - plain).norm(dim=-1) / sizes, backbone, name)
 
-    with narrow_window(backbone.config, PROBE_WINDOW):
+    with narrowed(backbone.body, PROBE_WINDOW):
         if fault := pieces.fault_in(lambda: expected.extend(_stock_results(backbone, batch, is_trained))):
             log.warning("%s cannot be checked as a whole: %s.", backbone.config.model_type, fault)
             return
         _settle(trial, backbone)
-        if engine:
-            _check_decoding(engine)
+        if engine and (fault := _check_decoding(engine)):
+            raise InputError(
+                f"This {backbone.config.model_type} model cannot be sampled from: {fault}, even with its own "
+                "cache. Upgrade transformers, or train it by sft or dpo, which need no samples."
+            )
 
 
 def _stock_results(backbone: Backbone, batch: Batch, is_trained: bool) -> list[Tensor]:
@@ -57,10 +62,10 @@ def _stock_results(backbone: Backbone, batch: Batch, is_trained: bool) -> list[T
     return results
 
 
-def _check_decoding(engine: Engine) -> None:
+def _check_decoding(engine: Engine) -> str | None:
     """Samples must have the log-probabilities that the stock layers give them."""
     model, backbone = engine.model, engine.model.backbone
-    requests = [Request(group.prompt, 2, (number,)) for number, group in enumerate(probe_groups())]
+    requests = [Request(group.prompt, 2, (number,)) for number, group in enumerate(backbone.probe())]
 
     @torch.no_grad()
     def trial() -> None:
@@ -71,13 +76,16 @@ def _check_decoding(engine: Engine) -> None:
             expected = model.logps(batch, states=backbone.padded(batch, "eager"))
         _require_small((batch["sampler_logp"] - expected).abs(), backbone, "decoding")
 
-    _settle(trial, backbone)
+    return _settle(trial, backbone)
 
 
-def _settle(trial: Callable[[], None], backbone: Backbone) -> None:
-    """Turns off as little as mends the trial: one piece, else all of them, else the packed path too."""
+def _settle(trial: Callable[[], None], backbone: Backbone) -> str | None:
+    """Turns off as little as mends the trial: one piece, else all of them, else the packed path too.
+
+    Returns the fault that is left.
+    """
     if not (fault := pieces.fault_in(trial)):
-        return
+        return None
     # The last to be asked for comes first, since it may build on the others.
     suspects = [piece for piece, outcome in reversed(pieces.outcomes.items()) if outcome == pieces.RAN]
     for blamed in [*([each] for each in suspects), suspects]:
@@ -90,6 +98,7 @@ def _settle(trial: Callable[[], None], backbone: Backbone) -> None:
         blamed = suspects if pieces.fault_in(trial) else []
     for piece in blamed:
         pieces.withdraw(piece, fault)
+    return None if is_mended else pieces.fault_in(trial)
 
 
 def _states_and_gradient(backbone: Backbone, run: Callable[[], Tensor], is_trained: bool) -> list[Tensor]:
@@ -107,7 +116,7 @@ def _states_and_gradient(backbone: Backbone, run: Callable[[], Tensor], is_train
         return [states.cpu()]
     direction = torch.randn(states.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     (gradient,) = torch.autograd.grad(states, shifts[0], direction.to(backbone.device))
-    used = sorted({token for each in probe_groups() for token in each.prompt})
+    used = sorted({token for each in backbone.probe() for token in each.prompt})
     return [states.detach().cpu(), gradient.float().cpu()[used]]
 
 

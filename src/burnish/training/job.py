@@ -14,6 +14,8 @@ from burnish.config.settings import OnlineSettings, Settings
 from burnish.data import Table
 from burnish.data.exposure import Exposure
 from burnish.errors import InputError, suggestion
+from burnish.extras import require_extra
+from burnish.model.family import router_coef
 from burnish.model.hub import load_adapter_config, require_one_output
 from burnish.model.size import Size
 from burnish.runlog.metrics import eval_key
@@ -87,8 +89,10 @@ class Job:
 def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure, is_as_given: bool) -> Job:
     """`known` is what the starting weights were trained on. A resumed run's settings are not as given."""
     require_trackers(settings.track)
-    runtime = Runtime.open(settings, method_class.load_config(settings.model, settings.trust_remote_code))
+    config = method_class.load_config(settings.model, settings.trust_remote_code)
+    runtime = Runtime.open(settings, config)
     method = method_class(runtime)
+    runtime.settle(router_coef=_router_coef(method, config))
     for role, name in method.needs.frozen.items():
         runtime.admit(name, role)
     for role, name in method.needs.scorers.items():
@@ -145,6 +149,7 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
     else:
         warn_of_long_warmup(settings, steps)
     lora = _lora(settings)
+    lora["quantize"] = _quantize(settings, bool(lora["lora_rank"]))
     rate = _rate(settings, method, bool(lora["lora_rank"])) if settings.lr is None else {}
     pace = {"pace": str(Pace.read(settings.pace, settings.minutes))} if settings.minutes else {}
     return lora | pace | rate | {"steps": steps, "eval_every": settings.eval_every or eval_every_for(steps)}
@@ -183,6 +188,27 @@ def _lora(settings: Settings) -> dict[str, Any]:
                 f"Drop {flag(name)}, or give --lora-rank 0 to merge it and train all weights."
             )
     return own
+
+
+def _quantize(settings: Settings, is_lora: bool) -> str | None:
+    """An adapter goes on training on a base that is held as it was."""
+    if settings.quantize and not is_lora:
+        raise InputError("Quantised weights cannot be trained. With --quantize, add --lora-rank 16.")
+    inherited = (load_adapter_config(settings.model) or {}).get("quantize") if is_lora else None
+    if inherited and settings.shard:
+        raise InputError(f"'{settings.model}' has a quantised base, which cannot be split. Drop --shard.")
+    if bits := settings.quantize or inherited:
+        require_extra("bitsandbytes", "quantize", "--quantize")
+    return bits
+
+
+def _router_coef(method: Method[Any], config: Any) -> float:
+    given, own = method.settings.router_coef, router_coef(config)
+    if given and own is None:
+        raise InputError(
+            f"transformers has no router loss for a {config.model_type} model. Drop --router-coef."
+        )
+    return given if given is not None else (own or 0.0) * method.balances_experts
 
 
 def _best_metric(asked: str | None, sets: Iterable[str], goals: dict[str, bool]) -> tuple[str | None, bool]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from burnish import launcher
+from burnish import launcher, revisions
 from burnish.config.pace import Pace
 from burnish.config.recipe import read_toml
 from burnish.config.settings import BUDGETS, Settings
@@ -123,13 +123,19 @@ def _go_on(
 
 
 def _with_kept_models(settings: Settings, recorded: dict[str, Any]) -> Settings:
-    """The run that lent a model may have gone on since."""
+    """The run that lent a model may have gone on since, and a branch on the Hub may have moved."""
     kept = Path(settings.out).resolve() / MODELS
-    names = [role for role in ("model", "teacher", "critic") if Path(recorded.get(role, "")).parent == kept]
+    models = {role: recorded[role] for role in ("model", "teacher", "critic") if role in recorded}
+    names = [
+        role
+        for role, name in models.items()
+        if Path(name).parent == kept or revisions.without_commits(name) == getattr(settings, role, None)
+    ]
     return settings.settled(**{role: recorded[role] for role in names})
 
 
 def _prepared(settings: Settings, method: MethodClass, known: Exposure, is_as_given: bool = True) -> Job:
+    revisions.forget()
     job = processes.everywhere(lambda: prepare(settings, method, known, is_as_given))
     job.runtime.agree_on(job.fingerprints, job.footprint)
     return job
@@ -175,6 +181,11 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
         log.info(
             "Learning rate %g%s, for %s of a model with %s parameters. --lr sets another.",
             *(settings.lr, falls, kind, size),
+        )
+    if settings.quantize and (policy := job.footprint.trained[0]).in_experts:
+        share = policy.in_experts / policy.parameters
+        log.warning(
+            "--quantize leaves the experts in %s: %.0f%% of the weights.", settings.dtype, 100 * share
         )
     if count > settings.batch_size:
         log.warning("A step has %d rows for %d processes, so some idle.", settings.batch_size, count)

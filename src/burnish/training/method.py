@@ -48,6 +48,8 @@ class Method(ABC, Generic[S]):
     """The power of the model's size by which that rate falls, from a model of 135M parameters on."""
     quick_start: ClassVar[dict[str, Any]] = {}
     """The defaults of a run on all weights that is given neither a rate nor a schedule."""
+    balances_experts: ClassVar[bool] = False
+    """Whether a mixture's router loss has its config's weight by default, as in TRL, and not 0."""
     whole_groups: ClassVar[bool] = False
     """Whether the loss needs all of a group's completions in one micro-batch."""
     shown: ClassVar[dict[str, str]] = {"loss": "loss"}

@@ -112,5 +112,7 @@ class Optimizer:
     def load(self, state: Iterable[tuple[str, Tensor]]) -> None:
         for path, value in state:
             name, _, key = path.rpartition("/")
+            if name not in self._parameters:  # Format 1 also has the moments of a tower, which are all zero.
+                continue
             part = own_slice(value) if name in self._sharded and key != "step" else value
             self._adamw.state[self._parameters[name]][key].copy_(part)

@@ -4,7 +4,10 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from burnish import launcher
 from burnish.distributed import processes
@@ -15,6 +18,7 @@ from burnish.model.kernel import backward
 from burnish.runtime.models import Models
 from burnish.runtime.runtime import SMALLEST_BUDGET
 from burnish.runtime.sharing import tokens_in
+from burnish.training.balance import Balance
 from burnish.training.method import Method
 from burnish.training.optimizer import Optimizer
 
@@ -38,10 +42,14 @@ class Updater:
         if not count:
             runtime.metrics.sum("empty_updates", 1)
             return 0.0
+        groups = [group for group in groups if group.has_gradient]
+        with runtime.timer.phase("forward_backward"):
+            balance = Balance(runtime, groups)
         with self.models.apart():
             with runtime.timer.phase("forward_backward"):
                 accumulate = self._accumulate_sharded if self.models.shards else self._accumulate
-                loss = accumulate([group for group in groups if group.has_gradient], count)
+                loss = accumulate(groups, count, balance)
+                balance.record()
             if launcher.count() > 1:
                 with runtime.timer.phase("gradient_sync"):
                     self.optimizer.sum_gradients()
@@ -62,41 +70,46 @@ class Updater:
             log.warning("Step %d: the loss or gradient is not finite, so the update is skipped.", step)
         return norm if finite else 0.0
 
-    def _accumulate(self, groups: list[Group], count: float) -> float:
+    def _accumulate(self, groups: list[Group], count: float, balance: Balance) -> float:
         """Leaves the gradient on the parameters, and returns the loss."""
         method, runtime = self.method, self.method.runtime
 
         def work(share: list[Group]) -> float:
             self.optimizer.start_gradients()  # This also drops what a failed attempt has left.
+            balance.start()
             parts = []
             for batch in runtime.batches(share, method.whole_groups):
-                backward(part := method.loss(batch).sum() / count)
+                backward(part := balance.added_to(partial(self._loss, batch, count)))
                 parts.append(part.detach())
             # Read only now, so that the host lays out the next batch while the device works.
             return sum(map(float, parts), 0.0)
 
         return sum(loss for _, loss in runtime.share_out(groups, work))
 
-    def _accumulate_sharded(self, groups: list[Group], count: float) -> float:
+    def _loss(self, batch: Batch, count: float) -> Tensor:
+        return self.method.loss(batch).sum() / count
+
+    def _accumulate_sharded(self, groups: list[Group], count: float, balance: Balance) -> float:
         """Each pass gathers weights from all processes, so one with fewer micro-batches makes idle passes."""
         runtime = self.method.runtime
 
         def work(share: list[Group]) -> float:
             batches = list(runtime.batches(share, self.method.whole_groups))
             idle = max(processes.gather(lambda: len(batches))) - len(batches)
-            loss = sum(self._sharded_pass(batch, count, 1) for batch in batches)
+            loss = sum(self._sharded_pass(batch, count, balance, 1) for batch in batches)
             with runtime.metrics.apart():
                 for _ in range(idle):
-                    self._sharded_pass(self._cheapest(groups), count, 0)
+                    self._sharded_pass(self._cheapest(groups), count, balance, 0)
             return loss
 
         return sum(loss for _, loss in runtime.share_out(groups, work, in_step=True))
 
-    def _sharded_pass(self, batch: Batch, count: float, weight: float) -> float:
+    def _sharded_pass(self, batch: Batch, count: float, balance: Balance, weight: float) -> float:
         """One that runs out of memory cannot be made again, so the budget is halved for a restart."""
         assert self.models.shards
         try:
-            part = self.models.shards.root(lambda: self.method.loss(batch).sum() / count * weight)
+            loss = partial(self._loss, batch, count)
+            part = self.models.shards.root(lambda: balance.added_to(loss, is_idle=not weight) * weight)
             part.backward()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

@@ -8,14 +8,20 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from burnish.data.columns import TEMPLATE_COLUMNS, count_named, listed, needed_columns
+from burnish.data.columns import (
+    MEDIA_COLUMNS,
+    TEMPLATE_COLUMNS,
+    TEXT_ALONE,
+    count_named,
+    listed,
+    needed_columns,
+)
 from burnish.data.formats.stream import Records
 from burnish.errors import InputError
 from burnish.json_values import in_json_types
 
 logger = logging.getLogger("burnish")
 
-_MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
 # One of these keys marks a message or a tool, whatever its column is called.
 _MARKS = {"role", "from", "function", "parameters"}
 
@@ -26,10 +32,10 @@ def readable_columns(schema: Any, name: str, wanted: Collection[str]) -> list[st
         raise InputError(f"{name} names the column {repeated[0]!r} twice. Rename one.")
     needed = needed_columns(schema.names, wanted)
     binary = [each.name for each in schema if has_bytes(each.type) and each.name not in needed]
-    if media := [column for column in binary if count_named([column], _MEDIA_COLUMNS)]:
+    if media := [column for column in binary if count_named([column], MEDIA_COLUMNS)]:
         raise InputError(
-            f"{name} has pictures or sound in {listed(media)}, which the model would never get: burnish "
-            "trains on text alone. If the rows make sense without, remove the column."
+            f"{name} has pictures or sound in {listed(media)}, {TEXT_ALONE} "
+            "If the rows make sense without, remove the column."
         )
     if binary:
         logger.warning("%s: columns of binary data are left out: %s.", name, listed(binary))

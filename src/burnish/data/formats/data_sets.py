@@ -1,6 +1,8 @@
 """Reads a data set on the Hugging Face Hub, or a folder laid out like one, through `datasets`."""
 
+import itertools
 import logging
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from burnish.data.columns import listed
+from burnish.data.formats import hub_data
 from burnish.data.formats.arrow import arrow_records, readable_columns, without_padding
 from burnish.data.formats.parquet import measure_parquet
 from burnish.data.formats.readers import reader_for
-from burnish.data.formats.stream import Stream
+from burnish.data.formats.stream import Records, Stream
 from burnish.errors import InputError
 from burnish.extras import import_extra
 
 logger = logging.getLogger("burnish")
 
+_SLICE = re.compile(r"([^\[]+)\[(-?[0-9]{1,15}%?)?:(-?[0-9]{1,15}%?)?\]")
 _TEXT_BUILDERS = ("csv", "json", "text")
 # Options in a card that decide where rows and cells begin and end.
 _ROW_OPTIONS = (
@@ -26,9 +30,39 @@ _ROW_OPTIONS = (
 
 
 def read_data_set(place: str, choices: list[str], name: str, wanted: Collection[str]) -> Stream:
-    """`choices` holds a config, a split, both in that order, or neither."""
+    """`choices` holds a config, a split, both in that order, or neither. The last may end in a slice."""
+    choices, bounds = _without_slice(choices, name)
     stream, splits = _read_split(place, choices, name, wanted)
+    if bounds:
+        stream = replace(stream, records=_sliced(stream.records, bounds))
     return replace(stream, unnamed_splits=() if set(choices) & set(splits) else tuple(map(str, splits)))
+
+
+def pinned_place(place: str, choices: list[str]) -> str:
+    return str(hub_data.resolve(place, _without_slice(choices, place)[0]) or place)
+
+
+def _without_slice(choices: list[str], name: str) -> tuple[list[str], tuple[str, ...]]:
+    if not choices or "[" not in choices[-1]:
+        return choices, ()
+    if not (found := _SLICE.fullmatch(choices[-1])):
+        raise InputError(
+            f"{name} has no slice that can be read. Write train[:100], train[5:50] or train[:10%]."
+        )
+    return [*choices[:-1], found[1]], found.groups("")[1:]
+
+
+def _sliced(records: Records, bounds: tuple[str, ...]) -> Records:
+    """As `datasets` counts: a share is rounded to the nearest row."""
+    if all(each.isdecimal() for each in bounds if each):
+        yield from itertools.islice(records, *(int(each) if each else None for each in bounds))
+        return
+    rows = list(records)
+    start, stop = (
+        round(int(each[:-1]) * len(rows) / 100) if each.endswith("%") else int(each) if each else None
+        for each in bounds
+    )
+    yield from rows[start:stop]
 
 
 def _read_split(
@@ -43,21 +77,35 @@ def _read_split(
             saved = datasets.load_from_disk(place)
             parts = saved if isinstance(saved, Mapping) else {"train": saved}
             return _read_arrow(parts[_split(parts, choices, name)], name, wanted), list(parts)
-        config = None
-        if len(choices) == 2 or (choices and choices[0] in datasets.get_dataset_config_names(place)):
-            config, *choices = choices
-        builder = datasets.load_dataset_builder(place, config)
-        splits = list(builder.config.data_files)
-        split = _split(splits, choices, name)
-        files = list(builder.config.data_files[split])
-        if builder.name in _TEXT_BUILDERS and all(map(reader_for, files)):
-            _refuse_row_options(builder.config, name)
-            # `datasets` would guess at types in these, and read the answer 007 as 7.
-            return _read_files(files, datasets.DownloadManager().download(files), name, wanted), splits
-        if builder.name == "csv":
-            raise InputError(f"{name} has packed CSV files, which only .gz may be. Unpack them.")
-        options = {"batch_size": _measure(datasets, builder, name)} if builder.name == "parquet" else {}
-        return _read_arrow(datasets.load_dataset(place, config, split=split, **options), name, wanted), splits
+        if revision := hub_data.resolve(place, choices):
+            known = hub_data.recalled(revision, choices)
+            split = known or _fetch(datasets, revision.repo, choices, name, revision=revision.commit)
+            hub_data.note(split, place, revision, choices)
+        else:
+            split = _fetch(datasets, place, choices, name)
+        if split.names:
+            return _read_files(split.names, split.copies, name, wanted), split.siblings
+        whole = datasets.concatenate_datasets(list(map(datasets.Dataset.from_file, split.copies)))
+        return _read_arrow(whole, name, wanted), split.siblings
+
+
+def _fetch(datasets: Any, place: str, choices: list[str], name: str, **revision: str) -> hub_data.Split:
+    config = None
+    if len(choices) == 2 or (choices and choices[0] in datasets.get_dataset_config_names(place, **revision)):
+        config, *choices = choices
+    builder = datasets.load_dataset_builder(place, config, **revision)
+    splits = list(map(str, builder.config.data_files))
+    split = _split(splits, choices, name)
+    files = list(builder.config.data_files[split])
+    if builder.name in _TEXT_BUILDERS and all(map(reader_for, files)):
+        _refuse_row_options(builder.config, name)
+        # `datasets` would guess at types in these, and read the answer 007 as 7.
+        return hub_data.Split(list(map(str, datasets.DownloadManager().download(files))), files, splits)
+    if builder.name == "csv":
+        raise InputError(f"{name} has packed CSV files, which only .gz may be. Unpack them.")
+    options = {"batch_size": _measure(datasets, builder, name)} if builder.name == "parquet" else {}
+    rows = datasets.load_dataset(place, config, split=split, **revision, **options)
+    return hub_data.Split([each["filename"] for each in rows.cache_files], [], splits)
 
 
 def _refuse_row_options(config: Any, name: str) -> None:

@@ -87,7 +87,7 @@ class OnlineMethod(Method[S]):
         ratio = (batch.sum(gap) if per_sequence else gap).double().exp()
         if batch.replayed is not None:
             # Those tokens agree with the sampler by construction, and would only dilute the measure.
-            gap, ratio = gap[~batch.replayed], ratio if per_sequence else ratio[~batch.replayed]
+            gap = gap[~batch.replayed]
         for kind in ("mean", "max"):
             getattr(self.metrics, kind)(f"sampling/sampling_logp_difference/{kind}", gap.abs())
         for kind in ("min", "mean", "max"):
@@ -115,6 +115,8 @@ class OnlineMethod(Method[S]):
 
     def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
         settings, step = self.settings, self.runtime.state.global_step
+        for group in groups if settings.router_coef else ():
+            group.has_gradient = True
         self.metrics.mean("frac_groups_skipped", [not group.has_gradient for group in groups])
         groups = [group for group in groups if group.completions]
         for number in range(settings.passes):

@@ -4,18 +4,22 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
-import transformers
+import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from burnish.errors import InputError
-from burnish.model import hub, vocabulary
+from burnish.model import family, frozen, hub, vocabulary
 from burnish.model.adapters.embeddings import fit_embeddings, is_saved_whole, part_tied_adapters
-from burnish.model.adapters.shape import train_end_rows, wrap
+from burnish.model.adapters.shape import name_base, train_end_rows, wrap
 from burnish.model.adapters.tensors import fill, plain, untouched_rows
+from burnish.model.published import AutoModelForText
 
 # These take a part out of the base's weights that depends on chance or on data, and peft does not save it.
 _UNREPEATABLE_INITS = ("pissa_niter", "corda", "astra", "lora_ga")
+_OF_A_TEXT_CLASS = ("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head.")
+# The others change the base's weights as the adapter is put on.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def load_merged(auto_class: Any, name: str, **options: Any) -> Any:
@@ -26,16 +30,45 @@ def load_merged(auto_class: Any, name: str, **options: Any) -> Any:
     return hub.recast(merged, auto_class, name, **options)
 
 
+def load_as_base(auto_class: Any, name: str, held_in: torch.dtype, bits: str | None, **options: Any) -> Any:
+    """As `load_merged`, for frozen weights. Those of its products are `held_in` a type, or in `bits`."""
+    if held_in == options.get("dtype", torch.float32) and not bits:
+        return load_merged(auto_class, name, **options)
+    config = hub.load_config(name, trust_remote_code=options.get("trust_remote_code", False))
+    if config.dtype == torch.bfloat16 and not hub.load_adapter_config(name):
+        options |= {"dtype": torch.bfloat16}
+    module = load_merged(auto_class, name, **options)
+    frozen.hold_as_base(module, held_in, bits)
+    return module
+
+
 def load_adapted(
-    auto_class: Any, name: str, *, base: str | None = None, end_ids: Collection[int] = (), **options: Any
+    auto_class: Any,
+    name: str,
+    *,
+    base: str | None = None,
+    end_ids: Collection[int] = (),
+    held_in: torch.dtype | None = None,
+    bits: str | None = None,
+    **options: Any,
 ) -> Any:
     """The adapter `name`, ready to train, on `base` or else on the model that it names.
 
+    That is quantised to `bits`, or else as it was when the adapter was trained.
     Where it could never learn to draw one of `end_ids`, it gains that token's row.
     """
     config, tensors = _read_config(name), hub.load_adapter_tensors(name)
     base = base or hub.base_of(name)
-    module = _load_base(auto_class, name, base, config, tensors, options)
+    bits = bits or (hub.load_adapter_config(name) or {}).get("quantize")
+    if config.init_lora_weights not in _PLAIN_INITS:
+        if bits:
+            raise InputError(
+                f"The adapter '{name}' began with {config.init_lora_weights}, which changes its base's "
+                "weights. Drop --quantize, or export it and quantise that."
+            )
+        held_in = None
+    holding = {"held_in": held_in or options.get("dtype", torch.float32), "bits": bits}
+    module = _load_base(auto_class, name, base, config, tensors, options | holding)
     fit_embeddings(module, name, config, tensors)
     part_tied_adapters(module, config, tensors)
     has_rows = bool(config.trainable_token_indices)
@@ -45,15 +78,16 @@ def load_adapted(
     carried = fill(wrapped, name, tensors if has_rows else tensors | untouched_rows(wrapped))
     # They are saved again as they came: the model may round its own, and the file may be pruned.
     wrapped.carried = {key: each.clone().contiguous() for key, each in carried.items()}
-    config.base_model_name_or_path = hub.absolute(base)
+    name_base(config, base)
     return wrapped
 
 
 def _read_config(name: str) -> Any:
     import peft
 
+    path = hub.find_file(name, "adapter_config.json")
     with hub.reading(name, "adapter"):
-        config: Any = peft.PeftConfig.from_pretrained(name)
+        config: Any = peft.PeftConfig.from_pretrained(str(path and path.parent))
     if str(config.init_lora_weights).startswith(_UNREPEATABLE_INITS):
         raise InputError(
             f"The adapter '{name}' began with {config.init_lora_weights}, which changed its base's weights "
@@ -78,20 +112,19 @@ def _read_config(name: str) -> Any:
 def _load_base(
     auto_class: Any, name: str, base: str, config: Any, tensors: dict[str, Tensor], options: dict[str, Any]
 ) -> Any:
-    if config.revision:
-        options = options | {"revision": config.revision}
     if config.task_type == "SEQ_CLS":
         if auto_class is not AutoModelForSequenceClassification:
             raise InputError(f"'{name}' is a classifier's adapter. Give a model that writes text.")
         head = {"new_head": False, "supplied": set(map(plain, tensors))}
         outputs = hub.outputs_of(tensors)
-        return load_merged(auto_class, base, **options | head | ({"num_labels": outputs} if outputs else {}))
-    made_for = AutoModelForCausalLM if config.task_type == "CAUSAL_LM" else auto_class
-    if any(".language_model." in key for key in tensors):
-        whole = hub.load_config(base, trust_remote_code=options.get("trust_remote_code", False))
-        if type(whole) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            made_for = AutoModelForImageTextToText
-    return load_merged(made_for, base, **options)
+        return load_as_base(auto_class, base, **options | head | ({"num_labels": outputs} if outputs else {}))
+    made_for = AutoModelForText if config.task_type == "CAUSAL_LM" else auto_class
+    whole = hub.load_config(base, trust_remote_code=options.get("trust_remote_code", False))
+    if family.is_multimodal(whole) and all(plain(key).startswith(_OF_A_TEXT_CLASS) for key in tensors):
+        made_for = AutoModelForCausalLM
+    elif family.is_multimodal(whole):
+        made_for = AutoModelForText
+    return load_as_base(made_for, base, **options)
 
 
 def _adapted_ends(module: Any, config: Any, tensors: dict[str, Tensor]) -> list[str]:
@@ -107,6 +140,7 @@ def _adapted_ends(module: Any, config: Any, tensors: dict[str, Tensor]) -> list[
 
 def _merge(wrapped: Any, name: str) -> Any:
     module = wrapped.get_base_model()
+    frozen.restore(module)
     # Merged into one matrix, what was added to the head would reach the embeddings too.
     may_part = vocabulary.is_tied(module) and vocabulary.is_adapted(module)
     if may_part:

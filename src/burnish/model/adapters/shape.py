@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from burnish.errors import InputError
 from burnish.model import hub, vocabulary
-from burnish.model.family import MAMBAS, ROUTER_NAMES
+from burnish.model.family import MAMBAS, fused_experts, is_router, text_body
 
 
 def add_adapter(
@@ -39,8 +39,14 @@ def add_adapter(
         raise InputError(
             f"peft cannot adapt '{base}': {error} Name other layers with --lora-target."
         ) from error
-    config.base_model_name_or_path = hub.absolute(base)
+    name_base(config, base)
     return wrapped
+
+
+def name_base(config: Any, base: str) -> None:
+    found = hub.revision_of(base)
+    named = (found.repo, found.commit) if found else (hub.absolute(base), None)
+    config.base_model_name_or_path, config.revision = named
 
 
 def wrap(module: Any, config: Any) -> Any:
@@ -62,22 +68,11 @@ def train_end_rows(config: Any, module: Any, end_ids: Collection[int], adapted: 
         config.trainable_token_indices = {embeddings if stays_tied else head: ids}
 
 
-def fused_experts(module: nn.Module) -> dict[str, Tensor]:
-    """A mixture keeps each matrix of all its experts in one weight: [experts, rows, columns]."""
-    return {
-        f"{name}.{key}": weight
-        for name, layer in module.named_modules()
-        if "expert" in f"{_last(name)} {type(layer).__name__}".lower()
-        for key, weight in layer.named_parameters(recurse=False)
-        if weight.ndim == 3
-    }
-
-
 def _choose(module: Any, targets: Sequence[str]) -> tuple[list[str], list[str]]:
     """The full names of the linear layers and of the fused experts to adapt."""
     linear, experts = _linear_layers(module), list(fused_experts(module))
     if not targets:
-        return [name for name in linear if not _is_router(module, name)], experts
+        return [name for name in linear if not is_router(module, name)], experts
     if module.can_generate():
         linear.append(vocabulary.layer_names(module)[1])
     known = sorted(set(map(_last, [*linear, *experts])))
@@ -88,25 +83,13 @@ def _choose(module: Any, targets: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def _linear_layers(module: Any) -> list[str]:
     """Those below the head that text passes through, and so none of a tower for images or sound."""
-    body = getattr(module.base_model, "language_model", module.base_model)
-    inside = set(body.modules()) - {module.get_output_embeddings()}
+    inside = set(text_body(module).modules()) - {module.get_output_embeddings()}
     never_called = ["out_proj"] if module.config.model_type in MAMBAS else []
     return [
         name
         for name, layer in module.named_modules()
         if layer in inside and isinstance(layer, nn.Linear | Conv1D) and _last(name) not in never_called
     ]
-
-
-def _is_router(module: nn.Module, name: str) -> bool:
-    """Whether the layer is, or is part of, a gate that stands beside experts."""
-    parts = name.split(".")
-    blocks = (".".join(parts[:place]) for place, part in enumerate(parts) if part in ROUTER_NAMES)
-    return any(
-        "expert" in f"{inner} {type(layer).__name__}".lower()
-        for block in blocks
-        for inner, layer in module.get_submodule(block).named_modules()
-    )
 
 
 def _heads(module: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """Moves an adapter's tensors between its file and the model, and loses none either way."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.errors import InputError
+from burnish.model import hub, quantised
 
 NAME = "default"
 """What peft calls a model's only adapter."""
@@ -62,6 +64,8 @@ def save_adapter(wrapped: Any, folder: Path, state: dict[str, Tensor]) -> None:
     """`state` is `own_state`, whole and in main memory."""
     wrapped.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
     (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
+    if layer := next(iter(quantised.layers_of(wrapped).values()), None):
+        (folder / hub.QUANTISATION).write_text(json.dumps({"quantize": layer.bits}), encoding="utf-8")
     if carried := vars(wrapped).get("carried"):
         path = folder / "adapter_model.safetensors"
         tensors = carried | safetensors.torch.load(path.read_bytes())

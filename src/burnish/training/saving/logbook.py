@@ -23,7 +23,7 @@ from burnish.data import absolute_source
 from burnish.data.exposure import Exposure, inherited_by
 from burnish.distributed import processes
 from burnish.json_values import json_in
-from burnish.model.hub import absolute
+from burnish.model.hub import absolute, pinned
 from burnish.model.kernel import pieces
 from burnish.runlog.files import appearing, explained_writing, keep_users_files, sync, write_atomically
 from burnish.runlog.manifest import MANIFEST
@@ -45,7 +45,7 @@ from burnish.training.trackers import Trackers
 
 T = TypeVar("T")
 
-PATHS = ("model", "teacher", "critic", "out", "chat_template")
+PATHS, MODEL_ROLES = ("out", "chat_template"), ("model", "teacher", "critic")
 
 
 class Logbook:
@@ -181,6 +181,7 @@ def config_text(job: Job) -> str:
     """The settings in a form that holds from any directory."""
     settings, own = job.settings, type(job.method)
     changes: dict[str, Any] = {name: absolute(value) for name, value in settings if name in PATHS and value}
+    changes |= {name: pinned(value) for name, value in settings if name in MODEL_ROLES and value}
     files = {name: absolute_source(source) for name, source in _given(job).items() if isinstance(source, str)}
     files |= {name: str(path.resolve()) for name, path in _copies(job).items()}
     changes |= {"data": files[None], "eval": {name: files[name] for name in settings.eval}}

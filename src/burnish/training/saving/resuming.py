@@ -6,7 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from burnish import launcher
+from burnish import launcher, revisions
 from burnish.config.options import flag
 from burnish.config.recipe import DERIVED, WEIGHTS, read_recipe, read_toml, versions
 from burnish.config.recorded import recorded_recipe, relocated
@@ -25,7 +25,7 @@ from burnish.training.splits import split_name
 log = logging.getLogger("burnish")
 
 # The saved tensors have these built in.
-FIXED = ("method", "critic", "lora_rank", "lora_alpha", "lora_target")
+FIXED = ("method", "critic", "lora_rank", "lora_alpha", "lora_target", "quantize")
 # Data is compared by its rows, wherever it lies, and a new length gets a message of its own.
 COMPARED_ELSEWHERE = ("out", "data", "eval", "steps", "epochs", "minutes", "pace")
 PACED = ("pace", "steps", "eval_every")
@@ -80,7 +80,8 @@ def review_changes(job: Job, start: Checkpoint, allow_changed_data: bool) -> Non
     # A setting that burnish has gained since then is no change while it keeps its default.
     fields = type(job.settings).model_fields.items()
     then = {name: field.default for name, field in fields if name in now and field.default is not None} | then
-    then = {name: now[name] for name in BUDGETS if name in now} | then
+    then = {name: now[name] for name in BUDGETS if name in now} | {"router_coef": 0.0} | then
+    then |= {name: new for name, new in now.items() if then.get(name) == revisions.without_commits(new)}
     if job.settings.minutes and "eval_every" not in job.settings.model_fields_set:
         then["eval_every"] = now["eval_every"]
     _review_settings(then, now)
