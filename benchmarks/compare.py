@@ -14,7 +14,7 @@ from pathlib import Path
 
 from report import label, machine, per_step, report
 from synthetic import make_rows
-from workloads import COMMON, WORKLOADS
+from workloads import COMMON, HYBRID, HYBRID_SHAPE, SMALL, WORKLOADS
 
 from burnish.data import PROMPTS, Order, open_table
 from burnish.errors import InputError
@@ -91,9 +91,25 @@ def jobs_of(name, run, arguments):
     return theirs + ours if run % 2 else ours + theirs
 
 
+def save_hybrid(folder):
+    """In bfloat16, as models are published."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("eos", "pad")}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5_text", vocab_size=len(tokenizer), **ids, **HYBRID_SHAPE
+    )
+    transformers.set_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def measure(job):
     with tempfile.TemporaryDirectory(prefix="burnish-benchmark-") as folder:
-        Path(folder, "job.json").write_text(json.dumps(job))
+        made = {"model": save_hybrid(Path(folder, "model"))} if job["settings"]["model"] == HYBRID else {}
+        Path(folder, "job.json").write_text(json.dumps(job | {"settings": job["settings"] | made}))
         process = subprocess.run(
             [sys.executable, HERE / "measure.py", folder],
             env=os.environ | ENVIRONMENT,

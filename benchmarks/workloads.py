@@ -4,6 +4,11 @@ from dataclasses import dataclass, field
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+HYBRID = "a random Qwen3.5"
+"""compare.py makes it: Qwen3.5-0.8B at half the width and with 20 layers, on SmolLM2's tokens."""
+HYBRID_SHAPE = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 20, "head_dim": 256}
+HYBRID_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 1, "tie_word_embeddings": True}
+HYBRID_SHAPE |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
 
 # So low a rate leaves the policy where it began, and every step samples from the same model.
 COMMON = {"model": SMALL, "lr": 1e-9, "device": "cpu", "dtype": "float32"}
@@ -45,5 +50,6 @@ WORKLOADS = {
     ),
     "chat-lora": Workload("GRPO", "chat", CHAT | {"lora_rank": 16}),
     "chat-360m": Workload("GRPO", "chat", CHAT | {"model": LARGER}),
+    "chat-hybrid": Workload("GRPO", "chat", CHAT | {"model": HYBRID}),
     "long-tail": Workload("GRPO", "arith", grpo("last_number", 4, 8, cap=512)),
 }

@@ -28,9 +28,9 @@ FAST = {
         "shared_expert_intermediate_size": 16,
     },
     "gpt_oss": {**ALTERNATING, "head_dim": 8, "num_local_experts": 3, "num_experts_per_tok": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 PADDED = {
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
     "bloom": {},
     "roberta": {"is_decoder": True},

@@ -78,6 +78,7 @@ PROCESSOR = {"preprocessor_config.json": '{"do_resize": false}', "processor_conf
 
 def build(name, **changes):
     torch.manual_seed(0)
+    changes |= {"vocab_size": VOCABULARY_SIZE + 1}  # Qwen's tokenizers add an end of text.
     if name in TEXT:
         return transformers.AutoModelForCausalLM.from_config(tiny_config(name, **TEXT[name] | changes)).eval()
     kind, text, tower = MULTIMODAL[name]

@@ -19,6 +19,11 @@ def grpo(model, out, **changes):
     return burnish.train(burnish.GRPO(model=model, out=out, **settings | changes))
 
 
+def grpo_in_process(model, out, **changes):
+    """Starting a reward's worker takes longer than the run."""
+    return grpo(model, out, **{"reward_workers": 0} | changes)
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

@@ -88,7 +88,7 @@ def test_zipped_csv_whose_types_would_be_guessed(folder):
 
 def test_sources_named_from_any_directory(folder):
     assert absolute_source("sums:easy:test") == f"{folder.resolve()}:easy:test"
-    assert absolute_source("hf:owner/sums:test") == "hf:owner/sums:test"
+    assert absolute_source("sums:test[:1]") == f"{folder.resolve()}:test[:1]"
 
 
 def test_what_is_no_data_set(folder, monkeypatch):

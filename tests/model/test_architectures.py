@@ -47,6 +47,7 @@ def test_other_models_take_the_padded_path_and_say_so_once(model_type, caplog):
 
 def test_self_check_catches_a_hybrid_that_the_config_rules_miss(monkeypatch):
     monkeypatch.setattr("burnish.model.family.obstacle_to_packing", lambda config: None)
+    monkeypatch.setattr("burnish.model.backbone.follow_plans", lambda body: False)
     assert not LanguageModel(build("lfm2")).backbone.packs(10)
 
 
@@ -92,7 +93,7 @@ def test_logits_past_the_budget_are_computed_again(kept, monkeypatch):
     assert_matches_stock(build("llama"), random_groups(longest=70))
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2", "lfm2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "lfm2", "bloom"])
 def test_a_pass_over_the_budget_keeps_less_for_the_same_gradient(model_type):
     def kept_and_gradients(budget):
         model, kept = LanguageModel(build(model_type)), []

@@ -17,8 +17,8 @@ def test_each_preset_raises_held_out_reward(preset, tiny_model, tmp_path, capsys
     assert all(part in printed for part in ("Better", "±", "before", "after", str(run.final)))
 
 
-def test_a_hybrid_model_trains_on_the_padded_path(tmp_path, capsys):
-    model = save_tiny_model(tmp_path / "lfm2", "lfm2", **PADDED["lfm2"])
+def test_a_model_trains_on_the_padded_path(tmp_path, capsys):
+    model = save_tiny_model(tmp_path / "bloom", "bloom", **PADDED["bloom"])
     rows = training_rows(grpo(model, tmp_path / "run", steps=12, group_size=8))
     assert capsys.readouterr().err.count("padded path") == 1
     assert rows[-1]["reward"] > rows[0]["reward"] + 0.3

@@ -8,8 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from burnish.errors import InputError
-from burnish.model import adapters, vocabulary
-from burnish.model.device import narrow_frozen_layers
+from burnish.model import adapters, frozen, vocabulary
 from burnish.model.kernel import accelerate
 
 _TOKENS_PER_BATCH = 2048
@@ -40,7 +39,7 @@ class Network:
         """A decoder's layers compute in `dtype`. The head stays in float32, or close scores would tie."""
         if dtype != torch.float32 and hasattr(self._model, "score"):
             body = self._model.base_model
-            narrow_frozen_layers(body, dtype)
+            frozen.narrow(body, dtype)
             body.forward = torch.autocast(torch.device(device).type, dtype)(body.forward)
         self._model.to(device)
         self._device = device

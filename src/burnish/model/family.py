@@ -63,8 +63,10 @@ def blocks_of(module: Any) -> list[GradientCheckpointingLayer]:
 def text_body(module: Any) -> Any:
     """The layers below the head that text passes through, and so none of a tower."""
     kind = type(module.config.get_text_config())
-    inner = (each for each in module.modules() if isinstance(each, transformers.PreTrainedModel))
-    return next((each for each in inner if type(each.config) is kind), module).base_model
+    inner = [each for each in module.modules() if isinstance(each, transformers.PreTrainedModel)]
+    if module.config.get_text_config() is module.config and module.base_model is not module:
+        return module.base_model
+    return next((each for each in reversed(inner) if type(each.config) is kind), module.base_model)
 
 
 def below_the_head(module: Any) -> Any:

@@ -1,5 +1,7 @@
 """How the weights that never train are held: as the arithmetic would round them anyway, or quantised."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -54,6 +56,29 @@ def hold_as_base(module: Any, dtype: torch.dtype, bits: str | None) -> None:
     for config in (module.config, module.config.get_text_config()):
         config.dtype = torch.float32
     return_freed_memory()
+
+
+@contextlib.contextmanager
+def widened(module: Any) -> Iterator[None]:
+    """Meanwhile a model that `hold_as_base` has narrowed computes in float32, a block at a time."""
+    held: dict[nn.Parameter, torch.Tensor] = {}
+
+    def widen(part: nn.Module, *_: Any) -> None:
+        for each in part.parameters():
+            held[each], each.data = each.data, each.data.float()
+
+    def put_back(*_: Any) -> None:
+        while held:
+            each, each.data = held.popitem()
+
+    blocks = family.blocks_of(module)
+    inside = {each for block in blocks for each in block.modules()}
+    parts = [*blocks, *(each for each in _products(module).values() if each not in inside)]
+    with contextlib.ExitStack() as hooks:
+        for part in parts if next(module.get_input_embeddings().parameters()).dtype == torch.float32 else ():
+            hooks.enter_context(part.register_forward_pre_hook(widen))
+            hooks.enter_context(part.register_forward_hook(put_back, always_call=True))
+        yield
 
 
 def restore(module: nn.Module) -> None:

@@ -76,7 +76,8 @@ class Models:
         make_generation_config_savable(module.generation_config)
         if not self._settings.lora_rank:
             self._extras = published.Extras.of(module, saved or hub.base_of(name))
-        self._policy = LanguageModel(module, self._compute_dtype)
+        with frozen.widened(module):
+            self._policy = LanguageModel(module, self._compute_dtype)
         self._place(MAIN, self._policy.backbone, module)
         return self._policy
 
@@ -106,7 +107,8 @@ class Models:
         if saved and part == MAIN and self._settings.lora_rank:
             saved = str(Path(saved) / ADAPTER)
         module = self._train(AutoModelForSequenceClassification, name, part, saved, lr, **_SCORER)
-        scorer = Scorer(module, self._compute_dtype)
+        with frozen.widened(module):
+            scorer = Scorer(module, self._compute_dtype)
         self._place(part, scorer.backbone, module.base_model)
         return scorer
 
@@ -184,7 +186,8 @@ class Models:
         else:
             module = adapters.load_as_base(AutoModelForText, name, **options)
         self._require_rows(module, name)
-        model = LanguageModel(module.requires_grad_(False), self._compute_dtype)
+        with frozen.widened(module):
+            model = LanguageModel(module.requires_grad_(False), self._compute_dtype)
         frozen.narrow(module, self._compute_dtype)
         frozen.move(module, self.device, self._compute_dtype)
         model.backbone.device, self.backbones[model.backbone] = self.device, False
