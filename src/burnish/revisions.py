@@ -61,7 +61,8 @@ def _ask(repo: str, revision: str | None, kind: str, cached: str | None) -> Revi
     import huggingface_hub as client
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    file, place = "config.json" if kind == "model" else "README.md", {"repo_type": kind, "revision": revision}
+    file = "config.json" if kind == "model" else "README.md"
+    place: dict[str, Any] = {"repo_type": kind, "revision": revision}
     seconds = _SECONDS_BEFORE_THE_CACHE if cached else client.constants.HF_HUB_ETAG_TIMEOUT
     try:
         try:

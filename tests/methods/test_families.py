@@ -124,7 +124,9 @@ def test_frozen_experts_are_never_held_wider_than_the_run(name, tmp_path):
         module = Models(settings).policy().module
     assert load.call_args.kwargs["dtype"] == torch.bfloat16
     assert {each.dtype for each in family.fused_experts(module).values()} == {torch.bfloat16}
-    held = sum(each.nbytes for each in module.parameters())
+    held = (
+        sum(each.nbytes for each in module.parameters()) + 2 * module.get_output_embeddings().weight.numel()
+    )
     assert Footprint.of(settings, None).standing()["weights"] == pytest.approx(held, rel=0.1)
     first, second = training_rows(grpo(model, tmp_path / "run", kl_coef=0.1, **given))
     assert first["grad_norm"] > 0 and second["kl"] > 1e-4

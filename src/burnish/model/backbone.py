@@ -126,7 +126,7 @@ class Backbone:
         whole = bool(routing and routing.reads_routers)
         tree, places, ends = lay_out(batch.groups, whole)
         budget = batch.token_budget + whole * len(ends)
-        body = routing and routing.around(self.body, torch.tensor(tree.repeats(ends), device=self.device))
+        body = routing.around(self.body, batch.tensor(tree.repeats(ends))) if routing else None
         replaying = replay.body(tree) if replay else contextlib.nullcontext()
         with replaying, recomputing(self._layers, len(tree.ids), budget):
             states = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device), body)

@@ -14,7 +14,7 @@ from burnish.model.heap import drop_pages, return_freed_memory
 from burnish.model.quantised import QuantisedLinear
 
 
-def narrowable(module: Any) -> list[nn.Parameter]:
+def narrowable(module: Any) -> list[torch.Tensor]:
     """The weights of the text's products. Embeddings are not rounded, and routers compute in float32."""
     whole = {each.weight for each in module.modules() if isinstance(each, nn.Embedding)}
     whole |= set(family.tower_parameters(module))
@@ -68,8 +68,9 @@ def widened(module: Any) -> Iterator[None]:
             held[each], each.data = each.data, each.data.float()
 
     def put_back(*_: Any) -> None:
-        while held:
-            each, each.data = held.popitem()
+        for each, narrow_data in held.items():
+            each.data = narrow_data
+        held.clear()
 
     blocks = family.blocks_of(module)
     inside = {each for block in blocks for each in block.modules()}

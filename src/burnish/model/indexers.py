@@ -17,7 +17,7 @@ from burnish.model.family import indexers_of
 def break_ties_by_place(body: nn.Module) -> None:
     for indexer in indexers_of(body):
         if type(indexer).__module__ != __name__:
-            indexer.__class__ = _stable_class(type(indexer))
+            indexer.__class__ = _stable_class(indexer.__class__)
 
 
 class _StableTopk(TorchFunctionMode):
@@ -26,8 +26,8 @@ class _StableTopk(TorchFunctionMode):
 
 
 def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    ranked = input.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ranked])  # type: ignore[attr-defined]
+    values, indices = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 @functools.cache

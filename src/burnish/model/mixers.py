@@ -28,12 +28,14 @@ _plan: ContextVar[Any] = ContextVar("plan", default=None)
 
 def follow_plans(body: nn.Module) -> bool:
     """Has the model's mixers ask the plan of a packed pass. Returns whether there are any."""
-    hybrid = {block: mixers for block in blocks_of(body) if (mixers := mixers_of(block))}
+    hybrid: dict[Any, list[Any]] = {
+        block: mixers for block in blocks_of(body) if (mixers := mixers_of(block))
+    }
     for block, mixers in hybrid.items():
         if type(block).__module__ != __name__:
-            block.__class__ = _block_class(type(block))
+            block.__class__ = _block_class(block.__class__)
             for mixer in mixers:
-                mixer.__class__ = _mixer_class(type(mixer))
+                mixer.__class__ = _mixer_class(mixer.__class__)
     return bool(hybrid)
 
 

@@ -81,7 +81,7 @@ class Extras:
 
 
 def _files_by_key(name: str) -> dict[str, Path]:
-    found = {}
+    found: dict[str, Path] = {}
     for path in hub.weight_files(name, [WEIGHTS, INDEX]):
         with safe_open(path, "pt") as file:
             found |= dict.fromkeys(file.keys(), path)

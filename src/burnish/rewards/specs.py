@@ -113,11 +113,11 @@ def _model_reward(kind: str, argument: str, trust_remote_code: bool) -> Reward:
     from burnish.rewards.models import Classifier, RewardModel
 
     if kind == "model":
-        scorer = RewardModel(_absolute(argument), trust_remote_code=trust_remote_code)
-        return Reward(scorer, f"model:{pinned(scorer.name)}", scorer.start, scorer.close, scorer.name)
+        scorer = RewardModel(pinned(_absolute(argument)), trust_remote_code=trust_remote_code)
+        return Reward(scorer, f"model:{scorer.name}", scorer.start, scorer.close, scorer.name)
     model, label = _split_label(argument)
-    judge = Classifier(_absolute(model), label, trust_remote_code=trust_remote_code)
-    return Reward(judge, f"classifier:{pinned(judge.name)}:{label}", judge.start, judge.close, judge.name)
+    judge = Classifier(pinned(_absolute(model)), label, trust_remote_code=trust_remote_code)
+    return Reward(judge, f"classifier:{judge.name}:{label}", judge.start, judge.close, judge.name)
 
 
 def _split_label(argument: str) -> tuple[str, str]:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.references import is_installed
-from burnish.revisions import without_commits
 
 _BURNISH = Path(__file__).parents[1]
 
@@ -26,7 +25,7 @@ def version_of(function: Any) -> str:
 def _parts(found: Any, seen: dict[int, Any]) -> Iterator[str]:
     """`seen` holds on to each object, so that no other can take its id."""
     if isinstance(found, str | int | float | None):
-        yield repr(without_commits(found))
+        yield repr(found)
         return
     if id(found) in seen:
         return

@@ -115,7 +115,7 @@ def _load_base(
     if config.task_type == "SEQ_CLS":
         if auto_class is not AutoModelForSequenceClassification:
             raise InputError(f"'{name}' is a classifier's adapter. Give a model that writes text.")
-        head = {"new_head": False, "supplied": set(map(plain, tensors))}
+        head: dict[str, Any] = {"new_head": False, "supplied": set(map(plain, tensors))}
         outputs = hub.outputs_of(tensors)
         return load_as_base(auto_class, base, **options | head | ({"num_labels": outputs} if outputs else {}))
     made_for = AutoModelForText if config.task_type == "CAUSAL_LM" else auto_class
