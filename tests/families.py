@@ -50,6 +50,7 @@ HYBRID = {
 TEXT = HYBRID | {
     "llama": {},
     "qwen3_moe": HEAD | EXPERTS | {"router_aux_loss_coef": 0.5},
+    "gpt_oss": SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
     "deepseek_v3": LATENT,
     "glm_moe_dsa": LATENT | {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 2},
 }

@@ -140,6 +140,7 @@ def test_the_page_for_trl_users_names_real_options():
         "eval_dataset",
         "reward_funcs",
         "peft_config",
+        "quantization_config",
         "r",
         "lora_alpha",
         "target_modules",

@@ -185,8 +185,16 @@ def test_a_damaged_record_is_written_anew(text, model, tmp_path):
         assert recorded(burnish.resume(tmp_path, steps=2)).keys() == {"1"}
 
 
+def test_a_model_that_samples_at_other_positions_than_it_trains_at_is_refused():
+    """RoBERTa counts from after its padding id, and `generate` has it count from 0."""
+    engine = engine_for(build("roberta"), torch.float32)
+    with pytest.raises(burnish.InputError, match="cannot be sampled from: the model's decoding is off"):
+        self_check.check(engine.model.backbone, True, engine)
+    self_check.check(engine.model.backbone, True, None)
+
+
 @pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=slow), torch.bfloat16])
-@pytest.mark.parametrize("model_type", [*FAST, *PADDED])
+@pytest.mark.parametrize("model_type", [*FAST, *(each for each in PADDED if each != "roberta")])
 def test_a_sound_model_passes_as_a_whole(model_type, dtype, caplog):
     engine = engine_for(build(model_type), dtype)
     caplog.clear()

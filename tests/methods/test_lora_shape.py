@@ -45,7 +45,7 @@ def save_untrained_end(folder, row="twin", **sizes):
 def assert_like_peft(base, run, folder):
     """The saved adapter's loss, gradients and export, against peft's own."""
     peer = in_peft(base, run.final)
-    trace = train(burnish.SFT, model=str(run.final), data=ROWS)
+    trace = train(burnish.SFT, model=str(run.final), data=ROWS, router_coef=0)
     loss, trained = reply_loss(peer), {k: each for k, each in peer.named_parameters() if each.requires_grad}
     expected = dict(zip(trained, torch.autograd.grad(loss, [*trained.values()]), strict=True))
     assert trace.steps[0].log["loss"] == pytest.approx(loss.item(), abs=1e-4)

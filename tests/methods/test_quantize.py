@@ -165,3 +165,22 @@ def test_an_fp8_checkpoint_trains_as_its_plain_weights(tmp_path):
     weights = dict(published(run.final).named_parameters())
     assert all(0 < (weights[key] - each).abs().max() < 2e-4 for key, each in plain.items())
     assert "quantization_config" not in json.loads((run.final / "config.json").read_text())
+
+
+def test_an_mxfp4_checkpoint_trains_as_its_plain_weights(tmp_path):
+    model = publish(build("gpt_oss"), tmp_path / "model")
+    tensors, plain = tensors_in(model), {}
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for key in [key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(key).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32))
+        tensors[f"{key}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+        tensors[f"{key}_scales"] = torch.full(codes.shape[:-1], 127 - 5, dtype=torch.uint8)
+        plain[key] = (torch.cat([magnitudes, -magnitudes])[codes] / 2**5).flatten(2).mT
+    save_file(tensors, Path(model, "model.safetensors"), metadata={"format": "pt"})
+    stored_as(model, quant_method="mxfp4")
+    run = burnish.train(burnish.SFT(model=model, data=CHATS, steps=1, lr=1e-4, out=tmp_path / "run"))
+    weights = dict(published(run.final).named_parameters())
+    assert len(plain) == 4
+    assert all(0 < (weights[key] - each).abs().max() < 2e-4 for key, each in plain.items())
+    assert "quantization_config" not in json.loads((run.final / "config.json").read_text())

@@ -40,7 +40,7 @@ def test_no_tensor_is_made_on_the_wrong_device(name, tiny_model, tmp_path):
 
 def test_the_pretend_device_does_catch_a_stray_tensor(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(Batch, "tensor", lambda batch, values: torch.tensor(values))
-    with Placement(), pytest.raises(RuntimeError, match="two devices"):
+    with Placement(), pytest.raises(burnish.InputError, match="two devices"):
         grpo(tiny_model, tmp_path, device=str(DEVICE))
 
 

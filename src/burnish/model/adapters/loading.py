@@ -116,8 +116,9 @@ def _load_base(
         if auto_class is not AutoModelForSequenceClassification:
             raise InputError(f"'{name}' is a classifier's adapter. Give a model that writes text.")
         head: dict[str, Any] = {"new_head": False, "supplied": set(map(plain, tensors))}
-        outputs = hub.outputs_of(tensors)
-        return load_as_base(auto_class, base, **options | head | ({"num_labels": outputs} if outputs else {}))
+        if outputs := hub.outputs_of(tensors):
+            head["num_labels"] = outputs
+        return load_as_base(auto_class, base, **options | head)
     made_for = AutoModelForText if config.task_type == "CAUSAL_LM" else auto_class
     whole = hub.load_config(base, trust_remote_code=options.get("trust_remote_code", False))
     if family.is_multimodal(whole) and all(plain(key).startswith(_OF_A_TEXT_CLASS) for key in tensors):
