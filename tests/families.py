@@ -164,7 +164,7 @@ def assert_trains_as_plain(model, folder, method, **settings):
     expected = gradient_of(
         (name, each)
         for name, each in judge.named_parameters()
-        if name in update.gradient or each.grad is not None
+        if name in update.gradient or (each.grad is not None and each.grad.any())
     )
     scale = max(float(each.abs().max()) for each in expected.values())
     torch.testing.assert_close(update.gradient, expected, atol=2e-3 * scale, rtol=0)

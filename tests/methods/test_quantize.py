@@ -184,3 +184,19 @@ def test_an_mxfp4_checkpoint_trains_as_its_plain_weights(tmp_path):
     assert len(plain) == 4
     assert all(0 < (weights[key] - each).abs().max() < 2e-4 for key, each in plain.items())
     assert "quantization_config" not in json.loads((run.final / "config.json").read_text())
+
+
+@pytest.mark.parametrize("shape", [(150, 32), (200, 128), (70, 6)])
+def test_a_layer_that_is_packed_in_parts_is_that_packed_whole(shape, monkeypatch):
+    monkeypatch.setattr(quantised, "PART", 1000)
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    four = bnb.dequantize_4bit(*bnb.quantize_4bit(weight, blocksize=64, quant_type="nf4"))
+    eight = bnb.int8_vectorwise_dequant(*bnb.int8_vectorwise_quant(weight)[:2])
+    for bits, whole in {"4bit": four, "8bit": eight}.items():
+        layer, x = (
+            quantised.QuantisedLinear(weight, None, bits),
+            torch.randn(2, 5, shape[1], requires_grad=True),
+        )
+        torch.testing.assert_close(layer.weight, whole, atol=0, rtol=1e-6)
+        ours, plain = ((y, *torch.autograd.grad(y.sin().sum(), x)) for y in (layer(x), x @ whole.T))
+        torch.testing.assert_close(ours, plain, atol=1e-3, rtol=0)

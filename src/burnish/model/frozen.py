@@ -47,6 +47,7 @@ def hold_as_base(module: Any, dtype: torch.dtype, bits: str | None) -> None:
         name, layer = layers.popitem()
         module.set_submodule(name, QuantisedLinear(layer.weight, layer.bias, bits))
         drop_pages(layer.weight)
+        return_freed_memory()  # Packing's temporaries leave holes that glibc does not always fill again.
     # An adapter on the head, or a tie to the embeddings, reads it in float32.
     head = module.get_output_embeddings()
     narrowed = set(narrowable(module)) - set(head.parameters() if head else ())

@@ -1,11 +1,14 @@
 """Tunes glibc's heap for large tensors. With another C library, nothing here does anything."""
 
+import contextlib
 import ctypes
+import functools
 import mmap
 import platform
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -13,6 +16,7 @@ MADV_DONTNEED, MADV_HUGEPAGE, MADV_COLLAPSE = 4, 14, 25
 HUGE_PAGE = 2**21
 
 
+@functools.cache
 def _glibc() -> Any:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -29,6 +33,17 @@ def drop_pages(tensor: Tensor) -> None:
     size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if size > 0 and tensor.is_contiguous() and (libc := _glibc()):
         libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), MADV_DONTNEED)
+
+
+def empty_outside(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """In pages of its own. glibc does not put an aligned block in a hole of just its size, so a large
+    temporary that is made again and again can leave a new hole each time."""
+    if not _glibc():
+        return torch.empty(rows, columns, dtype=dtype)
+    pages = mmap.mmap(-1, rows * columns * dtype.itemsize, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(rows, columns)
 
 
 def keep_freed_memory() -> None:

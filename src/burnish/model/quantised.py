@@ -1,19 +1,26 @@
 """Linear layers whose frozen weights are stored in 4 or 8 bits, in the formats of bitsandbytes.
 
-Only its functions that pack and unpack are used, and each product is taken with the unpacked weight. Its own
-layers would not do: on some CPUs the 4-bit one repacks its weight in a pass without gradients and gives wrong
-ones afterwards, and the 8-bit one rounds a token's input by the other tokens of the batch.
+It packs them, and each product is taken with the unpacked weight. Its own layers would not do: on some CPUs
+the 4-bit one repacks its weight in a pass without gradients and gives wrong ones afterwards, and the 8-bit
+one rounds a token's input by the other tokens of the batch.
 """
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from burnish.extras import import_extra
-from burnish.model.kernel import linear, matmul
+from burnish.model.heap import empty_outside
+from burnish.model.kernel import cpu, linear, matmul
 
 BLOCK = 64
+ROWS_AT_ONCE = BLOCK
+"""On a CPU. They are whole blocks, and their temporaries are small."""
+PART = 2**20
+"""Weights that a CPU unpacks for one product, so that they stay in its cache."""
 BYTES = {"4bit": 0.5 + 4 / BLOCK, "8bit": 1.0}
 """Of a weight, with its share of the scales."""
 
@@ -29,12 +36,15 @@ class QuantisedLinear(nn.Linear):
         nn.Module.__init__(self)
         self.bits, (self.out_features, self.in_features) = bits, weight.shape
         functions = import_extra("bitsandbytes", "quantize", "--quantize").functional
-        weight = weight.detach().float().contiguous()
-        if bits == "4bit":
-            packed, state = functions.quantize_4bit(weight, blocksize=BLOCK, quant_type="nf4")
-            scales = state.absmax
-        else:
-            packed, scales, _ = functions.int8_vectorwise_quant(weight)
+
+        def pack(rows: Tensor) -> tuple[Tensor, Tensor]:
+            if bits == "8bit":
+                return functions.int8_vectorwise_quant(rows)[:2]  # type: ignore[no-any-return]
+            packed, state = functions.quantize_4bit(rows, blocksize=BLOCK, quant_type="nf4")
+            return packed, state.absmax
+
+        parts = [pack(rows.float().contiguous()) for rows in weight.detach().split(ROWS_AT_ONCE)]
+        packed, scales = map(torch.cat, zip(*parts, strict=True))
         self.register_buffer("packed", packed, persistent=False)
         self.register_buffer("scales", scales, persistent=False)
         self.register_parameter("bias", bias)
@@ -45,10 +55,39 @@ class QuantisedLinear(nn.Linear):
         return self.unpacked(torch.float32)
 
     def unpacked(self, dtype: torch.dtype) -> Tensor:
-        kernels, shape = torch.ops.bitsandbytes, (self.out_features, self.in_features)
-        if self.bits == "4bit":
-            return kernels.dequantize_4bit(self.packed, self.scales, BLOCK, "nf4", shape, dtype)
-        return (self.packed * (self.scales[:, None] / 127)).to(dtype)
+        if self.packed.device.type != "cpu":
+            return self._rows(0, self.out_features, dtype)
+        return self._unpack_into(empty_outside(self.out_features, self.in_features, dtype), 0)
+
+    def parts(self) -> Iterator[tuple[slice, Tensor]]:
+        """On a CPU, the weight's rows in float32, a few at a time. Each part overwrites the last."""
+        count = max(1, PART // self.in_features // ROWS_AT_ONCE) * ROWS_AT_ONCE
+        for start in range(0, self.out_features, count):
+            rows = min(count, self.out_features - start)
+            size = rows * self.in_features
+            out = _scratch(max(size, PART))[:size].view(rows, -1)
+            yield slice(start, start + rows), self._unpack_into(out, start)
+
+    def _unpack_into(self, out: Tensor, start: int) -> Tensor:
+        if self.bits == "4bit" and cpu.takes(out, self.scales, multiple=BLOCK):
+            first = start * self.in_features
+            given = self.packed[first // 2 :], self.scales[first // BLOCK :], _levels()
+            cpu.call(cpu.native.unpack_blocks, (out.numel() // BLOCK,), *given, out)
+            return out
+        for rows in out.split(ROWS_AT_ONCE):
+            rows.copy_(self._rows(start, start + len(rows), out.dtype))
+            start += len(rows)
+        return out
+
+    def _rows(self, start: int, end: int, dtype: torch.dtype) -> Tensor:
+        if self.bits == "8bit":
+            return (self.packed[start:end] * (self.scales[start:end, None] / 127)).to(dtype)
+        first, last, shape = start * self.in_features, end * self.in_features, (end - start, self.in_features)
+        packed, scales = (
+            self.packed[first // 2 : -(-last // 2)],
+            self.scales[first // BLOCK : -(-last // BLOCK)],
+        )
+        return torch.ops.bitsandbytes.dequantize_4bit(packed, scales, BLOCK, "nf4", shape, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         device = input.device.type
@@ -69,13 +108,33 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantisedLinear) -> Tensor:
         ctx.layer = layer
+        if cpu.is_plain(x):
+            return torch.cat([linear(x, part) for _, part in layer.parts()], -1)
         y = linear(x, layer.unpacked(x.dtype))
         return y.detach()  # torch's product is a view, which an adapter could not add to in place.
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor, None]:
-        grad = matmul(grad_y.reshape(-1, grad_y.shape[-1]), ctx.layer.unpacked(grad_y.dtype))
+        layer, flat = ctx.layer, grad_y.reshape(-1, grad_y.shape[-1])
+        if cpu.is_plain(flat):
+            grad = flat.new_zeros(len(flat), layer.in_features)
+            for rows, part in layer.parts():
+                matmul(flat[:, rows], part, out=grad)
+        else:
+            grad = matmul(flat, layer.unpacked(flat.dtype))
         return grad.view(*grad_y.shape[:-1], -1), None
+
+
+@functools.cache
+def _scratch(size: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(size, dtype=torch.float32, device="cpu")
+
+
+@functools.cache
+def _levels() -> Tensor:
+    functions = import_extra("bitsandbytes", "quantize", "--quantize").functional
+    return functions.get_4bit_type("nf4", device="cpu")  # type: ignore[no-any-return]
 
 
 def layers_of(module: nn.Module) -> dict[str, QuantisedLinear]:

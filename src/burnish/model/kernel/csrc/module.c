@@ -147,6 +147,15 @@ BINDING(copy_rows) {
     Py_RETURN_NONE;
 }
 
+BINDING(unpack_blocks) {
+    ptrdiff_t blocks;
+    unsigned char *packed;
+    float *scales, *levels, *out;
+    READ("nO&O&O&O&", &blocks, AT(packed), AT(scales), AT(levels), AT(out));
+    unpack_blocks(blocks, packed, scales, levels, out, threads);
+    Py_RETURN_NONE;
+}
+
 /* A converter from a number of lanes. */
 static int small_gemm(PyObject *number, void *pointer) {
     const bool is_wide = PyLong_AsLong(number) == 16 && widest_lanes() == 16;
@@ -183,7 +192,7 @@ static PyObject *is_amd(PyObject *module, PyObject *unused) { return PyBool_From
 static PyMethodDef methods[] = {
     LISTED(normalise), LISTED(normalise_backward), LISTED(gate), LISTED(gate_backward), LISTED(rotate),
     LISTED(summarise_softmax), LISTED(scale_softmax), LISTED(attend_decoding), LISTED(copy_rows),
-    LISTED(attend_tree), LISTED(attend_tree_backward),
+    LISTED(attend_tree), LISTED(attend_tree_backward), LISTED(unpack_blocks),
     {"gemm", (PyCFunction)(void (*)(void))gemm, METH_FASTCALL, "c = a @ b, or c += a @ b, on raw fp32 memory."},
     {"lanes", lanes, METH_NOARGS, "16 with AVX-512, 8 with AVX2 and FMA, else 0."},
     {"is_amd", is_amd, METH_NOARGS, "Whether AMD made this CPU."},

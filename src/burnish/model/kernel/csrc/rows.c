@@ -144,3 +144,21 @@ TARGET void copy_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows,
         _mm_sfence();
     }
 }
+
+TARGET void unpack_blocks(ptrdiff_t blocks, const unsigned char *packed, const float *scales, const float *levels,
+                          float *out, int threads) {
+    const __m256i shifts = _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24);
+#pragma omp parallel for num_threads(threads) if (blocks * 64 > WORTH_THREADS)
+    for (ptrdiff_t i = 0; i < blocks; i++) {
+        const Vector low = load(levels) * scales[i], high = load(levels + LANES) * scales[i];
+        UNROLLED for (ptrdiff_t k = 0; k < 64; k += LANES) {
+            int word;
+            memcpy(&word, packed + (i * 64 + k) / 2, sizeof word);
+            /* A permutation reads three bits of each index, and the fourth, as a sign, picks the table. */
+            const __m256i index = _mm256_srlv_epi32(_mm256_set1_epi32(word), shifts);
+            const __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(index, 28));
+            const __m256 lows = _mm256_permutevar8x32_ps(low, index), highs = _mm256_permutevar8x32_ps(high, index);
+            store(out + i * 64 + k, _mm256_blendv_ps(lows, highs, is_high), false);
+        }
+    }
+}

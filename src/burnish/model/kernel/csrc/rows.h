@@ -65,3 +65,7 @@ void scale_softmax(Softmax s, const float *summary, const float *factors, float 
 
 /* Each of `rows` goes to its slot in `kept`, or comes from it, unless the slot is negative. Any `size`. */
 void copy_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows, float *kept, const int *slots, int threads);
+
+/* Blocks of 64 values. A byte has two indices into the 16 `levels`, the earlier in its high half. */
+void unpack_blocks(ptrdiff_t blocks, const unsigned char *packed, const float *scales, const float *levels, float *out,
+                   int threads);
