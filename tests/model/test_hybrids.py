@@ -1,6 +1,7 @@
 """Models with layers that carry a state, and those with sparse attention, against plain transformers."""
 
 import copy
+import itertools
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +15,7 @@ from jobs import grpo_in_process as grpo
 import burnish
 from burnish.groups import Batch, Completion, Group
 from burnish.model import indexers, mixers, segments
+from burnish.model.kernel import cpu, delta_rule
 from burnish.model.language_model import LanguageModel
 from burnish.model.packing import lay_out
 from burnish.rollout import Request, Sampling
@@ -137,3 +139,31 @@ def test_sparse_attention_breaks_ties_alike_or_is_refused(tmp_path):
         pytest.raises(burnish.InputError, match="cannot be sampled from: the model's decoding is off"),
     ):
         grpo(model, tmp_path / "as it was")
+
+
+@pytest.mark.skipif(not cpu.lanes, reason="needs the C kernel")
+@pytest.mark.parametrize(("rows", "repeats", "key_size", "value_size"), [(1, 1, 5, 8), (5, 3, 64, 40)])
+def test_the_delta_rules_step_is_the_formula(rows, repeats, key_size, value_size):
+    torch.manual_seed(0)
+    heads = 2 * repeats
+    query, key = torch.randn(2, rows, 1, 2, key_size)
+    value, (decay, beta) = torch.randn(rows, 1, heads, value_size), torch.rand(2, rows, 1, heads)
+    state = torch.randn(rows, heads, key_size, value_size)
+    out, after = delta_rule._step(query, key, value, decay.log(), beta, state.clone())
+    for row, head in itertools.product(range(rows), range(heads)):
+        q, k = (each[row, 0, head // repeats] / each[row, 0, head // repeats].norm() for each in (query, key))
+        kept = decay[row, 0, head] * state[row, head]
+        expected = kept + beta[row, 0, head] * k.outer(value[row, 0, head] - k @ kept)
+        torch.testing.assert_close(after[row, head], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(out[row, 0, head], q @ expected / key_size**0.5, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(not cpu.lanes, reason="needs the C kernel")
+def test_only_burnishs_own_decoding_takes_that_step():
+    stock = build("qwen3_5_text")
+    engine = engine_for(copy.deepcopy(stock))
+    with patch.object(delta_rule, "_step", wraps=delta_rule._step) as step:
+        stock.generate(torch.tensor([[5, 6]]), max_new_tokens=3, min_new_tokens=3)
+        assert not step.called
+        engine.generate(REQUESTS, Sampling(3))
+        assert step.called

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from burnish.model.family import blocks_of, mixers_of
-from burnish.model.kernel import Projecting
+from burnish.model.kernel import Projecting, delta_rule
 
 State = tuple[Tensor, ...]
 """The convolution's last inputs, then the recurrent state if the layer has one. Each has a row a sequence."""
@@ -89,6 +89,7 @@ def _block_class(stock: Any) -> type:
 @functools.cache
 def _mixer_class(stock: Any) -> type:
     names = [name for name in inspect.signature(stock.forward).parameters if name in _CACHE_NAMES]
+    delta_rule.stand_in(stock, may_overwrite=lambda: _plan.get() is not None)
 
     def forward(self: Any, *given: Any, **options: Any) -> Any:
         if (plan := _plan.get()) is None:

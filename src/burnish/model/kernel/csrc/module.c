@@ -156,6 +156,15 @@ BINDING(unpack_blocks) {
     Py_RETURN_NONE;
 }
 
+BINDING(step_delta_rule) {
+    DeltaRule d;
+    float *out;
+    READ("nnnnO&O&O&O&O&O&O&", &d.heads, &d.repeats, &d.key_size, &d.value_size, AT(d.query), AT(d.key), AT(d.value),
+         AT(d.log_decay), AT(d.beta), AT(d.state), AT(out));
+    step_delta_rule(d, out, threads);
+    Py_RETURN_NONE;
+}
+
 /* A converter from a number of lanes. */
 static int small_gemm(PyObject *number, void *pointer) {
     const bool is_wide = PyLong_AsLong(number) == 16 && widest_lanes() == 16;
@@ -192,7 +201,7 @@ static PyObject *is_amd(PyObject *module, PyObject *unused) { return PyBool_From
 static PyMethodDef methods[] = {
     LISTED(normalise), LISTED(normalise_backward), LISTED(gate), LISTED(gate_backward), LISTED(rotate),
     LISTED(summarise_softmax), LISTED(scale_softmax), LISTED(attend_decoding), LISTED(copy_rows),
-    LISTED(attend_tree), LISTED(attend_tree_backward), LISTED(unpack_blocks),
+    LISTED(attend_tree), LISTED(attend_tree_backward), LISTED(unpack_blocks), LISTED(step_delta_rule),
     {"gemm", (PyCFunction)(void (*)(void))gemm, METH_FASTCALL, "c = a @ b, or c += a @ b, on raw fp32 memory."},
     {"lanes", lanes, METH_NOARGS, "16 with AVX-512, 8 with AVX2 and FMA, else 0."},
     {"is_amd", is_amd, METH_NOARGS, "Whether AMD made this CPU."},

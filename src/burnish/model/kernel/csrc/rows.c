@@ -162,3 +162,35 @@ TARGET void unpack_blocks(ptrdiff_t blocks, const unsigned char *packed, const f
         }
     }
 }
+
+INLINE float inverse_length(const float *x, ptrdiff_t size) {
+    float sum = 0;
+    for (ptrdiff_t k = 0; k < size; k++) sum += x[k] * x[k];
+    return 1 / sqrtf(sum + 1e-6f);
+}
+
+TARGET void step_delta_rule(DeltaRule d, float *out, int threads) {
+#pragma omp parallel for num_threads(threads) if (d.heads * d.key_size * d.value_size > WORTH_THREADS)
+    for (ptrdiff_t head = 0; head < d.heads; head++) {
+        const float *query = d.query + head / d.repeats * d.key_size, *key = d.key + head / d.repeats * d.key_size;
+        const float query_scale = inverse_length(query, d.key_size) / sqrtf(d.key_size);
+        const float key_scale = inverse_length(key, d.key_size), decay = expf(d.log_decay[head]);
+        float *state = d.state + head * d.key_size * d.value_size, *y = out + head * d.value_size;
+        float change[d.value_size];
+        memcpy(change, d.value + head * d.value_size, sizeof change);
+        memset(y, 0, sizeof change);
+        for (ptrdiff_t i = 0; i < d.key_size; i++) {
+            const float *row = state + i * d.value_size, recalled = -key[i] * key_scale * decay;
+            for (ptrdiff_t k = 0; k < d.value_size; k += LANES) store(change + k, load(row + k) * recalled, true);
+        }
+        for (ptrdiff_t i = 0; i < d.key_size; i++) {
+            float *row = state + i * d.value_size;
+            const float written = key[i] * key_scale * d.beta[head], asked = query[i] * query_scale;
+            for (ptrdiff_t k = 0; k < d.value_size; k += LANES) {
+                const Vector next = load(row + k) * decay + load(change + k) * written;
+                store(row + k, next, false);
+                store(y + k, next * asked, true);
+            }
+        }
+    }
+}

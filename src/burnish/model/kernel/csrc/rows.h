@@ -69,3 +69,12 @@ void copy_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows, float 
 /* Blocks of 64 values. A byte has two indices into the 16 `levels`, the earlier in its high half. */
 void unpack_blocks(ptrdiff_t blocks, const unsigned char *packed, const float *scales, const float *levels, float *out,
                    int threads);
+
+/* One token of the gated delta rule. `heads` counts those of all rows, and `repeats` of them share a query and a key. */
+typedef struct {
+    ptrdiff_t heads, repeats, key_size, value_size;
+    const float *query, *key, *value, *log_decay, *beta;
+    float *state; /* [heads, key_size, value_size] */
+} DeltaRule;
+
+void step_delta_rule(DeltaRule d, float *out, int threads);
