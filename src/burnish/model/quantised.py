@@ -39,7 +39,7 @@ class QuantisedLinear(nn.Linear):
 
         def pack(rows: Tensor) -> tuple[Tensor, Tensor]:
             if bits == "8bit":
-                return functions.int8_vectorwise_quant(rows)[:2]  # type: ignore[no-any-return]
+                return functions.int8_vectorwise_quant(rows)[:2]
             packed, state = functions.quantize_4bit(rows, blocksize=BLOCK, quant_type="nf4")
             return packed, state.absmax
 
@@ -134,7 +134,7 @@ def _scratch(size: int) -> Tensor:
 @functools.cache
 def _levels() -> Tensor:
     functions = import_extra("bitsandbytes", "quantize", "--quantize").functional
-    return functions.get_4bit_type("nf4", device="cpu")  # type: ignore[no-any-return]
+    return functions.get_4bit_type("nf4", device="cpu")
 
 
 def layers_of(module: nn.Module) -> dict[str, QuantisedLinear]:
