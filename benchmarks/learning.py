@@ -87,7 +87,7 @@ def plot(results, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3, metavar="N")
-    parser.add_argument("--plot", type=Path, default=Path("docs/learning.png"), metavar="FILE")
+    parser.add_argument("--plot", type=Path, default=Path("learning.png"), metavar="FILE")
     parser.add_argument("--own-noise", action="store_true", help="let TRL draw its own random numbers")
     arguments, results = parser.parse_args(), []
     for side, train in {"burnish": ours, "TRL": partial(theirs, same_noise=not arguments.own_noise)}.items():
