@@ -75,6 +75,7 @@ MULTIMODAL = {
     ),
 }
 PROCESSOR = {"preprocessor_config.json": '{"do_resize": false}', "processor_config.json": '{"patch_size": 8}'}
+PROCESSOR["chat_template.json"] = '{"chat_template": "<image>"}'
 
 
 def build(name, **changes):

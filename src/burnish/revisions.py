@@ -6,6 +6,7 @@ two versions, and an outage costs none of the client's minutes of backing off.
 
 import contextlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from burnish.errors import InputError
 _NAME = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?")
 _COMMIT = re.compile("[0-9a-f]{40}")
 _SECONDS_BEFORE_THE_CACHE = 5
+
+
+Asked = tuple[str, str | None, str]
+"""A repository, a revision, and the kind of repository."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Revision:
         return f"{self.repo}@{self.commit}"
 
 
-_resolved: dict[tuple[str, str | None, str], Revision] = {}
+_resolved: dict[Asked, Revision] = {}
 
 
 def split(name: str) -> tuple[str, str | None] | None:
@@ -47,6 +52,27 @@ def without_commits(value: Any) -> Any:
 def forget() -> None:
     """Before each command, so that a Python session sees a branch move."""
     _resolved.clear()
+
+
+def commits() -> dict[Asked, str]:
+    """Of all that this process has resolved."""
+    return {asked: found.commit for asked, found in _resolved.items()}
+
+
+def require_same(by_process: Sequence[dict[Asked, str]]) -> None:
+    """A process that got no answer from the Hub has taken what its cache had."""
+    first: dict[Asked, str] = {}
+    for asked, commit in (each for found in by_process for each in found.items()):
+        if first.setdefault(asked, commit) != commit:
+            raise InputError(
+                f"The processes have different commits of '{asked[0]}', {first[asked]} and {commit}. "
+                f"Give one of them, as {asked[0]}@COMMIT."
+            )
+
+
+def keep_to(repo: str, commit: str) -> None:
+    """Has a model's bare name stand for this commit, wherever its branch is now."""
+    _resolved[repo, None, "model"] = resolve(repo, commit, "model", commit)
 
 
 def resolve(repo: str, revision: str | None, kind: str, cached: str | None) -> Revision:

@@ -6,7 +6,7 @@ import tomllib
 import pandas
 import pytest
 import torch
-from families import published
+from families import PROCESSOR, build, publish, published
 from huggingface_hub import constants
 from jobs import HELD_OUT, PROMPTS, grpo_in_process as grpo, training_rows, without_timings, write_rows
 from mock_hub import Hub
@@ -17,6 +17,7 @@ import burnish
 from burnish import revisions
 from burnish.cli import main
 from burnish.data import PROMPTS as PROMPT_ROWS, open_table
+from burnish.distributed import processes
 
 datasets = pytest.importorskip("datasets")
 
@@ -90,10 +91,33 @@ def test_what_is_cached_needs_no_hub(outage, hub, tmp_path, monkeypatch, capsys)
         grpo("lab/tiny", tmp_path / "other", data="hf:lab/rows:test")
 
 
-def test_a_run_that_recorded_no_commit_goes_on(hub, tmp_path, capsys, monkeypatch):
+def test_a_processor_is_exported_with_the_hub_down(hub, tmp_path):
+    hub.push("lab/towers", publish(build("gemma3"), tmp_path / "towers"))
+    run, hub.status = grpo("lab/towers", tmp_path / "run", lora_rank=2, steps=1), 503
+    assert main(["export", str(run.folder), "--out", str(tmp_path / "export")]) == 0
+    assert {name: (tmp_path / "export" / name).read_text() for name in PROCESSOR} == PROCESSOR
+
+
+def test_processes_that_found_different_commits_are_refused(hub, tmp_path, monkeypatch):
+    def with_a_stale_process(work, real=processes.gather):
+        (own,) = found = real(work)
+        is_agreeing = isinstance(own, tuple) and own[1:2] == (revisions.commits(),)
+        return [own, (own[0], dict.fromkeys(own[1], "0" * 40), *own[2:])] if is_agreeing else found
+
+    monkeypatch.setattr(processes, "gather", with_a_stale_process)
+    with pytest.raises(burnish.InputError, match="different commits of 'lab/tiny'"):
+        grpo("lab/tiny", tmp_path / "run")
+
+
+def test_a_run_that_recorded_no_commit_keeps_to_the_cached_one(
+    hub, tiny_model, tmp_path, capsys, monkeypatch
+):
     with monkeypatch.context() as patch:
         patch.setattr("burnish.training.saving.logbook.pinned", str)
-        run = grpo("lab/tiny", tmp_path / "run", steps=1)
+        run = grpo("lab/tiny", tmp_path / "run", lora_rank=2, steps=1)
+    hub.push("lab/tiny", save_tiny_model(tmp_path / "other", seed=1))
+    assert main(["export", str(run.folder), "--out", str(tmp_path / "export")]) == 0
+    assert torch.equal(published(tmp_path / "export").lm_head.weight, published(tiny_model).lm_head.weight)
     assert config_of(burnish.resume(run, steps=2))["model"] == f"lab/tiny@{hub.commit}"
     assert "from here on" not in capsys.readouterr().err
 

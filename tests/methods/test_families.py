@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish.cli import main
-from burnish.model import family, hub
+from burnish.model import adapters, family, hub
+from burnish.model.published import AutoModelForText
 from burnish.runtime.memory import Footprint
 from burnish.runtime.models import Models
 
@@ -54,6 +55,30 @@ def test_tensors_that_transformers_skips_reach_the_export(rank, tmp_path):
     assert tensors_in(tmp_path / "export")["mtp.fc.weight"].equal(draft["mtp.fc.weight"])
     assert (tmp_path / "export/preprocessor_config.json").read_text() == '{"do_resize": false}'
     assert type(published(tmp_path / "export")).__name__ == "Qwen3_5ForConditionalGeneration"
+
+
+def test_skipped_tensors_that_are_packed_are_left_out_aloud(tmp_path, capsys):
+    model = publish(build("qwen3_5"), tmp_path / "model")
+    draft = {"mtp.fc.weight": torch.ones(2).to(torch.float8_e4m3fn), "mtp.fc.weight_scale_inv": torch.ones(1)}
+    save_file(tensors_in(model) | draft, Path(model, "model.safetensors"), metadata={"format": "pt"})
+    run = burnish.train(burnish.SFT(model=model, data=CHATS, steps=1, out=tmp_path / "run"))
+    assert draft.keys().isdisjoint(tensors_in(run.final)) and "Left out: mtp.fc" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5", "gpt_oss", "nemotron_h"])
+def test_a_base_that_is_loaded_narrow_has_the_buffers_of_a_wide_one(name, tmp_path):
+    model = publish(build(name).bfloat16(), tmp_path / "model")
+    narrow = adapters.load_as_base(AutoModelForText, model, torch.bfloat16, None, dtype=torch.float32)
+    torch.testing.assert_close(*(dict(each.named_buffers()) for each in (narrow, published(model))))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_score_head_trains_in_float32_beside_a_narrow_base(dtype, tmp_path):
+    model = publish(build("llama").bfloat16(), tmp_path / "model")
+    given = {"lora_rank": 2, "dtype": dtype, "quantize": "8bit" if dtype == "float32" else None}
+    weights = train(burnish.RewardModel, model=model, data=PAIRS, device="cpu", **given).final_weights
+    assert any("score" in name for name in weights)
+    assert {each.dtype for each in weights.values()} == {torch.float32}
 
 
 def test_an_adapter_made_for_the_text_class_still_acts(tmp_path):

@@ -24,6 +24,7 @@ def as_trained(target: Target, with_base: bool = False) -> Iterator[None]:
     if not target.base:
         yield
         return
+    hub.keep_to_cache(target.base)
     with hub.trained_from(target.model, target.base):
         if with_base or hub.load_adapter_config(target.model):
             require_same_weights(target.base, "model", target.weights.get("model"))

@@ -48,12 +48,16 @@ def hold_as_base(module: Any, dtype: torch.dtype, bits: str | None) -> None:
         module.set_submodule(name, QuantisedLinear(layer.weight, layer.bias, bits))
         drop_pages(layer.weight)
         return_freed_memory()  # Packing's temporaries leave holes that glibc does not always fill again.
-    # An adapter on the head, or a tie to the embeddings, reads it in float32.
+    # A classifier's head trains, and an adapter on the head or a tie to the embeddings reads it in float32.
     head = module.get_output_embeddings()
-    narrowed = set(narrowable(module)) - set(head.parameters() if head else ())
+    narrowed = set(narrowable(module)) & set(module.base_model.parameters())
+    narrowed -= set(head.parameters() if head else ())
     for each in (*module.parameters(), *module.buffers()):
         if each.is_floating_point():
             each.data = each.data.to(dtype if each in narrowed else torch.float32)
+    for layer in module.modules():
+        if hasattr(layer, "scalar_embed_scale"):  # Its tensor was made, and rounded, in the type of loading.
+            layer.embed_scale.fill_(layer.scalar_embed_scale)
     for config in (module.config, module.config.get_text_config()):
         config.dtype = torch.float32
     return_freed_memory()

@@ -54,6 +54,12 @@ def pinned(name: str) -> str:
     return str(revision_of(name) or absolute(name))
 
 
+def keep_to_cache(name: str) -> None:
+    """For a name that a run recorded without its commit. The cache has the one that was last downloaded."""
+    if revisions.split(name) == (name, None) and (cached := _cached_folder(name, None)):
+        revisions.keep_to(name, cached.name)
+
+
 def revision_of(name: str) -> revisions.Revision | None:
     """None for a path."""
     if not (named := revisions.split(name)):

@@ -1,6 +1,7 @@
 """Keeps a model as it was published: its class, the tensors that transformers skips, and its other files."""
 
 import json
+import logging
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from burnish.model import family, hub
 
+log = logging.getLogger("burnish")
+
 PROCESSOR_FILES = (
-    *("processor_config.json", "preprocessor_config.json"),
+    *("processor_config.json", "preprocessor_config.json", "chat_template.json"),
     *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
 )
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -54,8 +57,6 @@ class Extras:
 
     @classmethod
     def of(cls, module: Any, source: str) -> Self:
-        names = PROCESSOR_FILES if family.is_multimodal(module.config) else ()
-        files = {name: path.read_bytes() for name in names if (path := hub.find_file(source, name))}
         parts = [each for each in module.modules() if isinstance(each, transformers.PreTrainedModel)]
         patterns = {pattern for each in parts for pattern in each._keys_to_ignore_on_load_unexpected or ()}
         tensors = {}
@@ -63,7 +64,10 @@ class Extras:
             if any(re.search(pattern, key) for pattern in patterns) and not key.endswith(_NO_WEIGHTS):
                 with safe_open(path, "pt") as file:
                     tensors[key] = file.get_tensor(key).clone()
-        return cls(files, tensors)
+        if tensors and any(each.itemsize == 1 for each in tensors.values()):
+            log.warning("Left out: %s and the like, which transformers does not unpack.", min(tensors))
+            tensors = {}
+        return cls(processor_files(module, source), tensors)
 
     def add_to(self, folder: Path) -> None:
         for name, content in self.files.items():
@@ -78,6 +82,14 @@ class Extras:
         size = sum((folder / name).stat().st_size for name in set(files.values()))
         index = {"metadata": {"total_size": size}, "weight_map": files}
         (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def processor_files(module: Any, source: str) -> dict[str, bytes]:
+    names = PROCESSOR_FILES if family.is_multimodal(module.config) else ()
+    files = {name: path.read_bytes() for name in names if (path := hub.find_file(source, name))}
+    if names and not files and (found := hub.revision_of(source)) and found.failure:
+        log.warning("The processor's files are missing. %s", found.failure)
+    return files
 
 
 def _files_by_key(name: str) -> dict[str, Path]:

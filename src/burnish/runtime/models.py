@@ -74,7 +74,9 @@ class Models:
         adapter = name if self._settings.lora_rank and hub.load_adapter_config(name) else None
         module = self._train(AutoModelForText, hub.base_of(name) if adapter else name, MAIN, saved or adapter)
         make_generation_config_savable(module.generation_config)
-        if not self._settings.lora_rank:
+        if self._settings.lora_rank:
+            published.processor_files(module, hub.base_of(name))  # So that an export needs no Hub.
+        else:
             self._extras = published.Extras.of(module, saved or hub.base_of(name))
         with frozen.widened(module):
             self._policy = LanguageModel(module, self._compute_dtype)

@@ -11,6 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import torch
 
+from burnish import revisions
 from burnish.config.offline import GradedSettings
 from burnish.config.options import flag
 from burnish.config.settings import OnlineSettings, Settings
@@ -129,8 +130,10 @@ class Runtime(Generic[S]):
 
     def agree_on(self, fingerprints: dict[str, str], footprint: Footprint) -> None:
         """Every process reads the data itself. All must have read the same, and take the least budgets."""
-        own = fingerprints, footprint.token_budget, footprint.cache_gb, footprint.replay_gb
-        read, token_budgets, caches, replays = zip(*processes.gather(lambda: own), strict=True)
+        budgets = footprint.token_budget, footprint.cache_gb, footprint.replay_gb
+        own = fingerprints, revisions.commits(), *budgets
+        read, commits, token_budgets, caches, replays = zip(*processes.gather(lambda: own), strict=True)
+        revisions.require_same(commits)
         if other := next((rank for rank, each in enumerate(read) if each != read[0]), None):
             raise InputError(
                 f"Process {other} has other data than process 0. Give every machine the same files."

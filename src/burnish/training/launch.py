@@ -23,6 +23,7 @@ from burnish.distributed import processes
 from burnish.errors import BurnishError, InputError
 from burnish.groups import Group
 from burnish.model.heap import keep_freed_memory, return_freed_memory, use_huge_pages
+from burnish.model.hub import keep_to_cache
 from burnish.runlog.lock import locked
 from burnish.runlog.run import MODELS, Run, config_path, require_unused
 from burnish.runtime.fitting import describe, shortfall
@@ -33,6 +34,7 @@ from burnish.training.length import planned_steps
 from burnish.training.loop import Trainer
 from burnish.training.method import Method
 from burnish.training.saving.checkpoint import Checkpoint, last_whole, set_aside
+from burnish.training.saving.logbook import MODEL_ROLES
 from burnish.training.saving.resuming import checked_digests, digests_of, require_same_job, review_changes
 from burnish.training.verdict import reported
 
@@ -125,7 +127,7 @@ def _go_on(
 def _with_kept_models(settings: Settings, recorded: dict[str, Any]) -> Settings:
     """The run that lent a model may have gone on since, and a branch on the Hub may have moved."""
     kept = Path(settings.out).resolve() / MODELS
-    models = {role: recorded[role] for role in ("model", "teacher", "critic") if role in recorded}
+    models = {role: recorded[role] for role in MODEL_ROLES if role in recorded}
     names = [
         role
         for role, name in models.items()
@@ -136,6 +138,9 @@ def _with_kept_models(settings: Settings, recorded: dict[str, Any]) -> Settings:
 
 def _prepared(settings: Settings, method: MethodClass, known: Exposure, is_as_given: bool = True) -> Job:
     revisions.forget()
+    for role, name in () if is_as_given else settings:
+        if role in MODEL_ROLES and name:
+            keep_to_cache(name)
     job = processes.everywhere(lambda: prepare(settings, method, known, is_as_given))
     job.runtime.agree_on(job.fingerprints, job.footprint)
     return job
