@@ -269,3 +269,8 @@ def test_equal_lengths_have_no_correlation_with_reward():
         for length in range(1, 40):
             record_length_correlation(metrics, [[(length, float(reward)) for reward in range(size)]])
     assert metrics.result() == {}
+
+
+def test_of_series_that_have_the_best_metrics_value_the_reward_is_meant():
+    columns = {key: evaluations(0.2, 0.5, 1.0) for key in ("eval_frac_reward_zero_std", "eval_reward")}
+    assert examine(run("grpo", columns, best_metric=1.0, best_step=200)).checkpoint.key == "eval_reward"

@@ -85,7 +85,9 @@ def choose_checkpoint(signals: Signals) -> Choice | None:
 def _trainers_goal(signals: Signals) -> Goal | None:
     """`best_metric` has no name or direction, but it is the highest or lowest value of one series."""
     log = signals.log
-    for key in filter(is_evaluation, log.series):
+    # Several series may have that value, as when a reward and a share both reach 1.
+    goals = {goal.series.key for goal in signals.held_out_goals}
+    for key in sorted(filter(is_evaluation, log.series), key=lambda key: key not in goals):
         series = signals.get(key)
         if not series or (
             signals.method in REWARDED and key.endswith("loss")
