@@ -72,6 +72,12 @@ def shared_jobs(model):
     return every | {"grpo-uneven": (kind, grpo | uneven), "grpo-skipping": (kind, grpo | skipping)}
 
 
+def jobs_for(model, processes):
+    """Two processes run all. A third adds only uneven shares, so it gets one job of each shape."""
+    shapes = ("grpo-uneven", "ppo-critic", "dpo")
+    return {name: job for name, job in shared_jobs(model).items() if processes == 2 or name in shapes}
+
+
 def tensors_in(folder):
     return {
         (str(path.parent.relative_to(folder)), name): tensor

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from cluster import shared_jobs
+from cluster import jobs_for, shared_jobs
 from jobs import letters
 
 import burnish
@@ -68,7 +68,7 @@ def faults(model, folder):
 def main(model, folder, *more):
     verdict.leave_report = lambda run: None
     slices.PIECE_BYTES = 40_000
-    for name, (kind, settings) in shared_jobs(model).items():
+    for name, (kind, settings) in jobs_for(model, int(os.environ["WORLD_SIZE"])).items():
         for shard in (False, True):
             burnish.train(kind(out=Path(folder, f"{name}-{shard}"), shard=shard, **settings))
     if more:

@@ -12,6 +12,7 @@ from cluster import (
     PATIENCE,
     assert_same_up_to_rounding,
     free_port,
+    jobs_for,
     shared_jobs,
     started,
     tensors_in,
@@ -54,8 +55,8 @@ def model(tmp_path):
     return save_model_that_ends(tmp_path / "model")
 
 
-def assert_all_match_one_process(model, folder):
-    for name, (kind, settings) in shared_jobs(model).items():
+def assert_all_match_one_process(model, folder, processes):
+    for name, (kind, settings) in jobs_for(model, processes).items():
         alone = burnish.train(kind(out=folder / name, **settings))
         for shard in (False, True):
             assert_same_up_to_rounding(burnish.Run(folder / f"{name}-{shard}"), alone)
@@ -64,7 +65,7 @@ def assert_all_match_one_process(model, folder):
 def test_two_nodes_match_one_process(model, tmp_path):
     printed = torchrun(tmp_path, [EVERY_JOB, model, tmp_path], per_node=1, nodes=2)
     assert printed.count("Trained 3 steps") == 2 * len(shared_jobs(model))
-    assert_all_match_one_process(model, tmp_path)
+    assert_all_match_one_process(model, tmp_path, 2)
     skipped = [row["frac_groups_skipped"] for row in training_rows(burnish.Run(tmp_path / "grpo-skipping"))]
     assert min(skipped) >= 2 / 3
 
@@ -79,7 +80,7 @@ def test_three_processes_match_one_and_share_their_faults(model, tmp_path):
     burnish.train(kind(out=tmp_path / "begun-alone", shard=True, **settings))
     shutil.copytree(tmp_path / "begun-alone", tmp_path / "always-alone")
     printed = torchrun(tmp_path, [EVERY_JOB, model, tmp_path, "faults"], per_node=3)
-    assert_all_match_one_process(model, tmp_path)
+    assert_all_match_one_process(model, tmp_path, 3)
 
     def run(name):
         return burnish.Run(tmp_path / name)
