@@ -14,6 +14,7 @@ from architectures import FAST, build
 from device.capture import CaptureError, captured
 from device.interpreter import fresh_verdicts, interpreted, needs_cuda, on_each_device
 from engines import REQUESTS, engine_for, ids_of, sample, set_pages
+from families import HYBRID
 from placement import DEVICE, Crossings, Placement
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -164,7 +165,7 @@ def test_every_architecture_gives_the_plain_engines_tokens(model_type, device):
     with graphs_on(device):
         assert_same_samples(sample(engine_for(module.to(device)), FEW, max_new_tokens=6), expected)
         outcome = pieces.outcomes.get("graphs")
-    if model_type in NO_KERNEL:
+    if model_type in NO_KERNEL or model_type in HYBRID:
         assert outcome is None
     # Whether routed experts wait for the host depends on the device and the dtype.
     elif model_type in WAITS or (model_type == "qwen2_moe" and outcome != pieces.RAN):
