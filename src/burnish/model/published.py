@@ -64,7 +64,7 @@ class Extras:
             if any(re.search(pattern, key) for pattern in patterns) and not key.endswith(_NO_WEIGHTS):
                 with safe_open(path, "pt") as file:
                     tensors[key] = file.get_tensor(key).clone()
-        if tensors and any(each.itemsize == 1 for each in tensors.values()):
+        if any(each.itemsize == 1 for each in tensors.values()):
             log.warning("Left out: %s and the like, which transformers does not unpack.", min(tensors))
             tensors = {}
         return cls(processor_files(module, source), tensors)

@@ -1,4 +1,4 @@
-"""The gated delta rule's decoding step, in one trip through each state where transformers' makes eight."""
+"""The gated delta rule's decoding step, which updates each state in place and makes no copy of it."""
 
 import contextlib
 import sys
