@@ -11,7 +11,16 @@ from torch.nn import functional
 from transformers.models.llama import modeling_llama
 
 from burnish.groups import Batch
-from burnish.model.kernel import Softmax, accelerate, attend_decoding, compact, cpu, fused, token_logps
+from burnish.model.kernel import (
+    Softmax,
+    accelerate,
+    attend_decoding,
+    compact,
+    cpu,
+    fused,
+    softmax_kl,
+    token_logps,
+)
 from burnish.model.language_model import LanguageModel
 
 pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
@@ -87,6 +96,25 @@ def test_softmax(vocabulary, native, monkeypatch):
             lambda x: -functional.cross_entropy(x / 0.5, tokens, reduction="none"),
             logits,
         )
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("is_reverse", [True, False])
+@pytest.mark.parametrize(("vocabulary", "temperature"), [(2, 1.0), (259, 0.5), (50257, 1.25)])
+def test_the_kl_of_two_softmaxes(vocabulary, temperature, is_reverse, native, monkeypatch):
+    monkeypatch.setattr(cpu, "lanes", cpu.lanes * native)
+    torch.manual_seed(0)
+    logits, fixed = 3 * torch.randn(5, vocabulary) - 20, 3 * torch.randn(5, vocabulary) + 10
+    fixed[4], weights = logits[4], torch.randn(5)
+    exact = logits.double().requires_grad_()
+    own, other = ((each / temperature).log_softmax(-1) for each in (exact, fixed.double()))
+    p, q = (own, other) if is_reverse else (other, own)
+    expected = (p.exp() * (p - q)).sum(-1)
+    actual = softmax_kl(logits.requires_grad_(), fixed, temperature, is_reverse=is_reverse)
+    (actual @ weights + expected @ weights.double()).backward()
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(logits.grad, exact.grad.float(), rtol=1e-4, atol=1e-5)
+    assert actual[4] == 0 and not logits.grad[4].any()
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -10,7 +10,8 @@ from burnish.groups import Batch, Completion, Group, rewards_of
 from burnish.methods.advantages import centred
 from burnish.methods.base.online import OnlineMethod
 from burnish.methods.objectives import divergence
-from burnish.model.head import log_distribution
+from burnish.model.head import restricted
+from burnish.model.kernel import token_logps
 from burnish.runlog.estimate import RowScore
 from burnish.runtime.models import Models
 from burnish.training.method import Needs
@@ -60,12 +61,13 @@ class DistillMethod(OnlineMethod[Distill]):
             teacher_states = self.teacher.backbone.states(batch)
 
         def compare(logits: Tensor, tokens: slice) -> Tensor:
-            student = log_distribution(logits, batch.temperature)
-            teacher = log_distribution(self.teacher.head.logits(teacher_states[tokens]), batch.temperature)
-            apart = divergence(student, teacher, settings.divergence, settings.jsd_beta)
-            if support:
-                student, teacher = (log_distribution(each, 1, support[tokens]) for each in (student, teacher))
-            return torch.stack([apart, batch.pick(student, tokens), batch.pick(teacher, tokens)], 1)
+            taught = self.teacher.head.logits(teacher_states[tokens])
+            apart = divergence(logits, taught, batch.temperature, settings.divergence, settings.jsd_beta)
+            # Only a task's advantage takes a gradient through the sampled token.
+            both = (logits if self.runtime.rewards else logits.detach(), taught)
+            kept = (restricted(each, support and support[tokens]) for each in both)
+            logps = (token_logps(each, batch.targets[tokens], batch.temperature) for each in kept)
+            return torch.stack([apart, *logps], 1)
 
         apart, logp, batch["teacher_logp"] = self.policy.reduce(batch, compare).unbind(1)
         return logp, apart

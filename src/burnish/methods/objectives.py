@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from burnish.model.kernel import softmax_kl
+
 
 def clipped_surrogate(ratio: Tensor, advantage: Tensor, low: float, high: float) -> Tensor:
     """PPO's loss: no gradient once the ratio has left [1 - low, 1 + high] in the advantage's direction."""
@@ -22,12 +24,13 @@ def kl_estimate(logp: Tensor, reference_logp: Tensor) -> Tensor:
     return torch.expm1(difference) - difference
 
 
-def divergence(student: Tensor, teacher: Tensor, kind: str, teacher_share: float) -> Tensor:
-    """Between two [tokens, vocabulary] log-distributions: `reverse` KL, `forward` KL or generalised `jsd`."""
-    if kind == "reverse":
-        return _kl(student, teacher)
-    if kind == "forward":
-        return _kl(teacher, student)
+def divergence(
+    student: Tensor, teacher: Tensor, temperature: float, kind: str, teacher_share: float
+) -> Tensor:
+    """Between two [tokens, vocabulary] arrays of logits: `reverse` KL, `forward` KL or generalised `jsd`."""
+    if kind != "jsd":
+        return softmax_kl(student, teacher, temperature, is_reverse=kind == "reverse")
+    student, teacher = ((each / temperature).log_softmax(-1) for each in (student, teacher))
     mixture = torch.logaddexp(student + math.log(1 - teacher_share), teacher + math.log(teacher_share))
     return teacher_share * _kl(teacher, mixture) + (1 - teacher_share) * _kl(student, mixture)
 

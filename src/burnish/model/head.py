@@ -193,13 +193,6 @@ def _chunks(states: Tensor, vocabulary: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(states), size)]
 
 
-def log_distribution(logits: Tensor, temperature: float, support: list[Tensor] | None = None) -> Tensor:
-    """Log-probabilities at a temperature, over each row's `support` if there is one."""
-    if temperature != 1:
-        logits = logits / temperature
-    return restricted(logits, support).log_softmax(-1)
-
-
 def restricted(logits: Tensor, support: list[Tensor] | None) -> Tensor:
     """The logits with no weight left outside each row's `support`."""
     if support is None:

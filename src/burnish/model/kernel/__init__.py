@@ -5,7 +5,7 @@ from burnish.model.kernel.cpu import kernel_name
 from burnish.model.kernel.decoding import attend_decoding, takes_decoding
 from burnish.model.kernel.layers import accelerate, compact
 from burnish.model.kernel.products import Projecting, copy_rows, linear, matmul, project
-from burnish.model.kernel.softmax import Softmax, token_logps
+from burnish.model.kernel.softmax import Softmax, softmax_kl, token_logps
 from burnish.model.kernel.tape import Tape
 from burnish.model.kernel.tree import attend_tree, spans_of, takes_tree
 
@@ -24,6 +24,7 @@ __all__ = [
     "linear",
     "matmul",
     "project",
+    "softmax_kl",
     "spans_of",
     "takes_decoding",
     "takes_tree",

@@ -64,3 +64,36 @@ class _TokenLogps(torch.autograd.Function):
         grad = grad / ctx.temperature
         away = Softmax(logits, ctx.temperature).probabilities(-grad)
         return away.scatter_add_(1, tokens, grad[:, None]), None, None
+
+
+def softmax_kl(logits: Tensor, fixed: Tensor, temperature: float, *, is_reverse: bool) -> Tensor:
+    """Each row's KL from the softmax of `fixed` to that of `logits`, or the reverse. Only `logits` learn."""
+    return _SoftmaxKL.apply(logits, fixed, temperature, is_reverse)  # type: ignore[no-untyped-call]
+
+
+class _SoftmaxKL(torch.autograd.Function):
+    """The slope is written out, since autograd would take three times as many passes over the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, fixed: Tensor, temperature: float, is_reverse: bool) -> Tensor:
+        own, other = Softmax(logits, temperature), Softmax(fixed, temperature)
+        # Log-ratios differ from the logits' gaps by a constant a row, which one token gives.
+        first = logits.new_zeros(len(logits), 1, dtype=torch.long)
+        gaps = (logits - fixed).div_(temperature) if temperature != 1 else logits - fixed
+        log_ratios = gaps.add_(own.logps(first) - other.logps(first) - gaps[:, :1])
+        probabilities = own.probabilities()
+        if is_reverse:
+            terms = log_ratios.mul_(probabilities)
+            kl = terms.sum(-1)
+            slope = terms.addcmul_(probabilities, kl[:, None], value=-1)
+        else:
+            weights = other.probabilities()
+            kl, slope = -log_ratios.mul_(weights).sum(-1), probabilities.sub_(weights)
+        ctx.save_for_backward(slope)
+        ctx.temperature = temperature
+        return kl
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.saved_tensors[0] * (grad / ctx.temperature)[:, None], None, None, None
