@@ -47,7 +47,7 @@ class ServedJudge(Judge):
             if error.status_code < 500 and error.status_code not in (408, 409, 429):
                 fix = f"Set {KEY}." if error.status_code in (401, 403) else "Check its name and --judge-url."
                 raise InputError(
-                    f"{self._url} refuses the judge '{self.name}': {_said(error.body or error)}. {fix}"
+                    f"{self._url} refuses the judge '{self.name}': {_said(error)}. {fix}"
                 ) from None
         except (self._openai.APITimeoutError, ValueError):
             pass
@@ -127,6 +127,6 @@ class ServedJudge(Judge):
 
 
 def _said(error: object) -> str:
-    """A server may quote the key back."""
-    key = os.environ.get(KEY)
-    return one_line(str(error).replace(key, "[the key]") if key else str(error), 200).rstrip(".")
+    """With the server's own reason, in whatever shape it came. That may quote the key back."""
+    key, text = os.environ.get(KEY), str(getattr(error, "body", None) or error)
+    return one_line(text.replace(key, "[the key]") if key else text, 200).rstrip(".")
