@@ -44,7 +44,7 @@ def parse_arguments(argv):
     add("--out", type=Path, default=Path("runs/race"), metavar="DIR")
     add("--model", default=SMALL)
     add("--stand-in", action="store_true", help="take TRL's scores from burnish, run with TRL's settings")
-    add("--whole", action="store_true", help="have burnish go on for all of TRL's time")
+    add("--whole", type=int, default=0, metavar="N", help="seeds on which burnish takes all of TRL's time")
     arguments = parser.parse_intermixed_args(argv)
     arguments.tasks = arguments.tasks or list(TASKS)
     for name in arguments.tasks:
@@ -105,9 +105,9 @@ class Race:
         halves = round(-2 * math.log2(self.task.first_share))
         marks = [allowed * 2 ** (-half / 2) for half in range(halves, 0, -1)]
         settings = self.settings | {"seed": seed, "minutes": allowed / 60, "eval_every": NEVER}
-        if self.arguments.whole:
-            return self._run(f"burnish-whole-{seed}", "racer", settings)
-        return self._run(f"burnish-{seed}", "racer", settings, marks=marks, target=target)
+        whole = seed in SEEDS[: self.arguments.whole]
+        variant = f"burnish-whole-{seed}" if whole else f"burnish-{seed}"
+        return self._run(variant, "racer", settings, marks=marks, target=target, goes_on=whole)
 
     def result(self):
         rate, theirs = self.peer()
@@ -119,8 +119,8 @@ class Race:
         cells = {"before": f"{before:.3f}", "TRL's rate": f"{rate:g}"}
         cells["TRL's last scores"] = _listed(map(last_score, theirs), ".3f")
         cells["tokens an answer"] = f"{fmean(step['length'] for run in ours for step in run['steps']):.0f}"
-        if self.arguments.whole:
-            return None, cells | {"burnish's last scores": _listed(map(last_score, ours), ".3f")}
+        if whole := ours[: self.arguments.whole]:
+            cells["burnish's last scores"] = _listed(map(last_score, whole), ".3f")
         cells |= {"TRL's seconds": _listed(times[0], ".0f"), "burnish's": _listed(times[1], ".0f")}
         return ratio, cells | {"ratio": f"{ratio:.1f}"}
 
@@ -176,7 +176,7 @@ def main(argv=None):
         return 1
     print(table({name: cells for name, (_, cells) in results.items()}))
     ratios = [ratio for ratio, _ in results.values()]
-    if all(ratio and math.isfinite(ratio) for ratio in ratios):
+    if all(ratio > 0 and math.isfinite(ratio) for ratio in ratios):
         print(f"\nGeometric mean: {geometric_mean(ratios):.1f}")
     return 0
 

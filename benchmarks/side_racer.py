@@ -1,4 +1,4 @@
-"""burnish's side of the race: a run that is evaluated by the clock, and left once it has reached its target.
+"""burnish's side of the race: a run that is evaluated by the clock until it has reached its target.
 
 It saves no checkpoints, whose time the clock would leave out anyway.
 """
@@ -19,6 +19,9 @@ def run(job, out):
     marks, target, steps, held_out = list(job.get("marks", ())), job.get("target"), [], []
     take_step, log_step = Trainer._step, Trainer._log
 
+    def has_arrived():
+        return target is not None and any(score >= target for _, score in held_out)
+
     def log(trainer):
         log_step(trainer)
         row = trainer.state.log_history[-1]
@@ -26,10 +29,10 @@ def run(job, out):
 
     def step(trainer):
         spent = sum(each["seconds"] for each in steps)
-        if marks and spent >= marks[0]:
+        if marks and spent >= marks[0] and not has_arrived():
             marks[:] = [mark for mark in marks if mark > spent]
             trainer._evaluate()
-        if target is not None and any(score >= target for _, score in held_out):
+        if has_arrived() and not job.get("goes_on"):
             raise Arrived
         take_step(trainer)
 
