@@ -201,6 +201,31 @@ def test_resampling_draws_only_what_it_lacks_and_trains_every_useful_group(model
     assert_follows_the_formula(trace, table * 8)
 
 
+@pytest.mark.parametrize(
+    ("rewards", "changes", "rows"),
+    [
+        (MIXED, {"step_tokens": 12}, [3, 3]),
+        (MIXED, {"step_tokens": 1}, [2, 2]),
+        (MIXED, {"step_tokens": 1, "minibatches": 13}, [4, 4]),
+        (MIXED, {"step_tokens": 999}, [8, 8]),
+        (FLAT, {"step_tokens": 12}, [8, 8]),
+        (FLAT, {"step_tokens": 12, "skip_flat_groups": False}, [8, 8]),
+    ],
+)
+def test_a_step_takes_the_rows_that_bring_its_tokens(model, rewards, changes, rows):
+    table = [rewards] * 16
+    trace = run(model, table, batch_size=8, max_new_tokens=1, steps=2, lr=1e-3, **changes)
+    assert [len(step.sampled) // 4 for step in trace.steps] == rows
+    assert all(sum(len(each.sequences) for each in step.updates) == len(step.sampled) for step in trace.steps)
+    if rewards is MIXED and "minibatches" not in changes:
+        assert_follows_the_formula(trace, table)
+
+
+def test_a_cap_far_above_the_answers_does_not_shrink_a_step(model):
+    (step,) = run(model, [MIXED] * 8, max_new_tokens=200, stop=list("abcdefghij"), step_tokens=1600).steps
+    assert len(step.updates[0].sequences) == 32
+
+
 def test_with_a_reference_and_nothing_to_learn_the_gradient_stays_exactly_zero(model):
     trace = run(model, [FLAT] * 4, kl_coef=0.3, steps=3, token_budget=40)
     assert all(is_zero(update.gradient) for update in trace.updates)

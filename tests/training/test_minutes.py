@@ -1,14 +1,16 @@
 """A run that is measured in minutes, on a clock that gives each step a known time."""
 
 import tomllib
+from collections import Counter
 
 import pytest
-from jobs import HELD_OUT, grpo, training_rows, write_rows
+from jobs import HELD_OUT, PROMPTS, grpo, training_rows, write_rows
 from resuming import outcome
 
 import burnish
 from burnish.cli import main
 from burnish.errors import InputError
+from burnish.runlog.run import read_lines
 from burnish.runtime.runtime import Timer
 from burnish.training.length import Spent
 from burnish.training.loop import Trainer
@@ -146,3 +148,52 @@ def test_a_restart_keeps_the_interval_of_evaluations(tiny_model, tmp_path, clock
 def test_it_is_refused_beside_another_length(tiny_model, tmp_path, given, message):
     with pytest.raises(InputError, match=message):
         timed(tiny_model, tmp_path / "run", **given)
+
+
+@pytest.mark.parametrize(
+    ("given", "tokens"),
+    [
+        ({}, 2048),
+        ({"step_tokens": 0}, 0),
+        ({"batch_size": 8}, 0),
+        ({"lr": 1e-5}, 0),
+        ({"minutes": None, "steps": 1}, 0),
+    ],
+)
+def test_only_a_run_that_is_left_free_sizes_its_steps_by_tokens(given, tokens, tiny_model, tmp_path, clock):
+    clock(lambda _: 100.0)
+    job = {"model": tiny_model, "data": PROMPTS, "reward": "regex:a", "max_new_tokens": 2, "device": "cpu"}
+    run = burnish.train(burnish.GRPO(**job | {"minutes": 1} | given, out=tmp_path / "run"))
+    assert config_of(run)["step_tokens"] == tokens
+
+
+def test_steps_that_are_sized_by_tokens_are_resumed_and_repeated_bit_for_bit(
+    tiny_model, tmp_path, clock, monkeypatch
+):
+    def dying(step):
+        if step == 3:
+            raise Killed
+        return 8.0
+
+    monkeypatch.setattr("burnish.methods.grpo.STEP_TOKENS", 30)
+    job = {
+        "model": tiny_model,
+        "data": PROMPTS,
+        "reward": "regex:[a-k]",
+        "max_new_tokens": 4,
+        "device": "cpu",
+    }
+    clock(dying)
+    with pytest.raises(Killed):
+        burnish.train(burnish.GRPO(**job, group_size=4, minutes=1, save_every=2, out=tmp_path / "run"))
+    clock(lambda _: 8.0)
+    run = burnish.resume(tmp_path / "run")
+    rows = Counter(each["step"] for each in read_lines(run.folder / "samples.jsonl"))
+    assert len(set(rows.values())) > 1
+    assert main(["run", str(run.folder / "config.toml"), "--out", str(tmp_path / "again")]) == 0
+    assert outcome(burnish.Run(tmp_path / "again")) == outcome(run)
+
+
+def test_step_tokens_need_a_length_that_is_not_in_rows():
+    with pytest.raises(InputError, match="--step-tokens needs a length in --minutes or --steps"):
+        burnish.GRPO(model="m", data="d", out="o", reward="exact", step_tokens=100)

@@ -29,6 +29,9 @@ class GRPO(PolicyGradientSettings):
     resample: int = option(
         0, "Objective", "Times that a step may draw more rows, to replace groups of equal rewards.", ge=0
     )
+    step_tokens: int = option(
+        0, "Optimisation", "Take fewer rows where a batch would train more tokens than this.", ge=0
+    )
 
     # The defaults below are never used: the preset fills in whichever are not given.
     advantage_scale: Literal["group", "batch", "none"] = option(
@@ -53,3 +56,11 @@ class GRPO(PolicyGradientSettings):
     @model_validator(mode="after")
     def _can_compare(self) -> Self:
         return self.with_groups("GRPO")
+
+    @model_validator(mode="after")
+    def _has_a_length_for_step_tokens(self) -> Self:
+        if self.step_tokens and not (self.minutes or self.steps):
+            raise ValueError(
+                "--step-tokens needs a length in --minutes or --steps. Give one, or set it to 0."
+            )
+        return self

@@ -13,15 +13,26 @@ from burnish.methods.advantages import assign_group_advantages
 from burnish.methods.base.policy_gradient import PolicyGradientMethod
 from burnish.methods.objectives import clipped_surrogate, clipped_weight, kl_estimate
 
+STEP_TOKENS, FEWEST_ROWS = 2048, 2
+TOKENS_A_ROW = "tokens_a_row"
+
 
 class GRPOMethod(PolicyGradientMethod[GRPO]):
     default_lr: ClassVar[float] = 1e-5
     balances_experts: ClassVar[bool] = True
     lr_falls_by: ClassVar[float] = 0.54
-    quick_start: ClassVar[dict[str, Any]] = {"lr_schedule": "settling", "adam_beta1": 0.5}
+
+    def quick_start(self) -> dict[str, Any]:
+        settings = self.settings
+        start: dict[str, Any] = {"lr_schedule": "settling", "adam_beta1": 0.5}
+        is_free = settings.minutes and "batch_size" not in settings.model_fields_set
+        # A CPU's time follows the tokens, where a GPU samples a few rows no sooner than many.
+        if is_free and settings.device == "cpu":
+            start["step_tokens"] = STEP_TOKENS
+        return start
 
     def gather(self, draw: Callable[..., list[Group]]) -> list[Group]:
-        groups = self.roll_out(draw())
+        groups = self._within_step_tokens(draw) if self.settings.step_tokens else self.roll_out(draw())
         wanted = len(groups)
         # DAPO's dynamic sampling: a group of equal rewards makes way for one that carries signal.
         for _ in range(self.settings.resample):
@@ -74,6 +85,28 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
     def record_skipped(self, batch: Batch) -> None:
         advantage = batch["advantage"]
         self._record_clipping(batch, torch.ones_like(advantage), advantage)
+
+    def _within_step_tokens(self, draw: Callable[..., list[Group]]) -> list[Group]:
+        """As many rows as should bring that many tokens in groups whose rewards differ."""
+        settings = self.settings
+
+        def rows_for(tokens_a_row: float) -> int:
+            fewest = max(FEWEST_ROWS, math.ceil(settings.minibatches / settings.group_size))
+            return min(max(round(settings.step_tokens / max(tokens_a_row, 1)), fewest), settings.batch_size)
+
+        def tokens_a_row(groups: list[Group]) -> float:
+            useful = [group for group in groups if self._carries_signal(group)]
+            return sum(map(len, completions_of(useful))) / max(len(groups), 1)
+
+        expected = float(self.memory.get(TOKENS_A_ROW, settings.group_size * settings.max_new_tokens))
+        groups = self.roll_out(draw(rows_for(expected)))
+        # A second draw decodes as long as the first, so it is only for a guess that was far out.
+        if (rows := rows_for(tokens_a_row(groups))) >= 2 * len(groups) and (more := draw(rows - len(groups))):
+            groups += self.roll_out(more)
+        seen = tokens_a_row(groups)
+        mean = (expected + seen) / 2 if TOKENS_A_ROW in self.memory else seen
+        self.memory[TOKENS_A_ROW] = torch.tensor(mean, dtype=torch.float64, device="cpu")
+        return groups
 
     def _record_clipping(self, batch: Batch, ratio: Tensor, advantage: Tensor) -> None:
         below = (ratio < 1 - self.settings.clip_low) & (advantage < 0)

@@ -161,7 +161,7 @@ def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any
 
 def _rate(settings: Settings, method: Method[Any], is_lora: bool) -> dict[str, Any]:
     given = settings.model_fields_set
-    start = {} if is_lora or "lr_schedule" in given else method.quick_start
+    start = {} if is_lora or "lr_schedule" in given else method.quick_start()
     start = {name: value for name, value in start.items() if name not in given}
     parameters = Size.of(settings.model, settings.trust_remote_code).parameters
     schedule = start.get("lr_schedule", settings.lr_schedule)

@@ -46,8 +46,6 @@ class Method(ABC, Generic[S]):
     """For full weights. LoRA gets ten times as much."""
     lr_falls_by: ClassVar[float] = 0.0
     """The power of the model's size by which that rate falls, from a model of 135M parameters on."""
-    quick_start: ClassVar[dict[str, Any]] = {}
-    """The defaults of a run on all weights that is given neither a rate nor a schedule."""
     balances_experts: ClassVar[bool] = False
     """Whether a mixture's router loss has its config's weight by default, as in TRL, and not 0."""
     whole_groups: ClassVar[bool] = False
@@ -79,6 +77,10 @@ class Method(ABC, Generic[S]):
     def load_config(cls, name: str, trust_remote_code: bool) -> Any:
         """The config of the model to train, or an error if this method cannot train it."""
         return hub.load_causal_config(name, trust_remote_code=trust_remote_code)
+
+    def quick_start(self) -> dict[str, Any]:
+        """The defaults of a run on all weights that is given neither a rate nor a schedule."""
+        return {}
 
     def load(self, models: Models) -> None:
         self.policy = self.runtime.model = models.policy()
