@@ -144,6 +144,7 @@ def test_a_run_survives_a_server_that_fails_in_every_way(tiny_model, tmp_path, m
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     printed = "".join(capsys.readouterr())
     assert KEY.encode() not in written and KEY not in printed
+    assert "BadRequestError: Bad key [the key]." in printed
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another-machine"))
     for use in (burnish.resume, partial(burnish.evaluate, data=HELD_OUT)):
