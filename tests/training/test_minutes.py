@@ -1,5 +1,7 @@
 """A run that is measured in minutes, on a clock that gives each step a known time."""
 
+import json
+import math
 import tomllib
 from collections import Counter
 
@@ -192,6 +194,26 @@ def test_steps_that_are_sized_by_tokens_are_resumed_and_repeated_bit_for_bit(
     assert len(set(rows.values())) > 1
     assert main(["run", str(run.folder / "config.toml"), "--out", str(tmp_path / "again")]) == 0
     assert outcome(burnish.Run(tmp_path / "again")) == outcome(run)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"steps": 3},
+        {"steps": 4},
+        {"epochs": 2},
+        {"minutes": 1},
+        {"steps": 5, "step_tokens": 1},
+        {"steps": 2, "resample": 2, "reward": "regex:never"},
+    ],
+)
+def test_the_logged_epochs_are_those_that_the_run_began(given, tiny_model, tmp_path, clock):
+    clock(lambda _: 20.0)
+    rows = [{"prompt": f"Row {number}"} for number in range(10)]
+    job = {"model": tiny_model, "data": rows, "reward": "regex:[a-k]", "max_new_tokens": 2, "batch_size": 4}
+    run = burnish.train(burnish.GRPO(**job | given, out=tmp_path / "run"))
+    state = json.loads((run.folder / "trainer_state.json").read_bytes())
+    assert state["num_train_epochs"] == math.ceil(state["epoch"])
 
 
 def test_step_tokens_need_a_length_that_is_not_in_rows():

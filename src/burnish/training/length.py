@@ -52,6 +52,13 @@ def planned_steps(job: Job, done: int, spent: Spent) -> int:
     return done + math.ceil(left * done / spent.rows_drawn)
 
 
+def planned_epochs(job: Job, done: int, steps: int, spent: Spent) -> int:
+    """The passes over the data that those steps begin. A step may draw more or fewer rows than a batch."""
+    rows, drawn = len(job.train), spent.rows_drawn
+    steps_an_epoch = math.ceil(rows * done / drawn if drawn else rows / job.settings.batch_size)
+    return math.ceil(max(steps / steps_an_epoch, drawn / rows))
+
+
 def rows_left(job: Job, drawn: int) -> float:
     """A length in epochs is one in rows, of which a step may draw more than a batch. Others set no limit."""
     settings, rows = job.settings, len(job.train)

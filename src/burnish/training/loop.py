@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import logging
-import math
 import time
 from collections.abc import Sequence
 
@@ -29,7 +28,7 @@ from burnish.training.callbacks import Callback, Callbacks
 from burnish.training.evaluation import evaluate, note_if_best
 from burnish.training.interruptions import Abandoned, Interruptions
 from burnish.training.job import FEWEST_EVALUATED_STEPS, Job, eval_every_for, warn_of_long_warmup
-from burnish.training.length import planned_steps, rows_left
+from burnish.training.length import planned_epochs, planned_steps, rows_left
 from burnish.training.optimizer import Optimizer, lr_factor
 from burnish.training.saving.checkpoint import Checkpoint, Progress
 from burnish.training.saving.logbook import Logbook, kept_models
@@ -177,16 +176,18 @@ class Trainer:
 
     def _plan(self) -> None:
         settings, state = self.settings, self.state
-        state.max_steps = planned_steps(self.job, state.global_step, self.progress)
+        self._plan_length()
         self._last_lr_factor = self._lr_factor(max(state.global_step - 1, 0))
         state.train_batch_size = settings.batch_size
-        state.num_train_epochs = math.ceil(
-            self.job.steps / math.ceil(len(self.job.train) / settings.batch_size)
-        )
         state.logging_steps, state.save_steps = settings.log_every, settings.save_every
         state.eval_steps = settings.eval_every or 0
         if state.best_global_step:
             state.best_model_checkpoint = str(checkpoint_path(self.run, state.best_global_step))
+
+    def _plan_length(self) -> None:
+        state = self.state
+        state.max_steps = planned_steps(self.job, state.global_step, self.progress)
+        state.num_train_epochs = planned_epochs(self.job, state.global_step, state.max_steps, self.progress)
 
     def _record_pace(self) -> None:
         """Of a run that is measured in minutes, whenever its plan changes and at its end."""
@@ -204,7 +205,6 @@ class Trainer:
             return
         if done == steps:
             warn_of_long_warmup(settings, steps)
-        state.num_train_epochs = math.ceil(steps * settings.batch_size / len(self.job.train))
         recorded = Pace.read(settings.pace, settings.minutes)
         pace = recorded if recorded.is_whole else Pace(settings.minutes, plans)
         self.logbook.amend(pace=str(pace), steps=steps, eval_every=state.eval_steps)
@@ -254,7 +254,7 @@ class Trainer:
         phases = self.runtime.timer.lap()
         phases["training_step"] = sum(phases.values())
         self.progress.count_step(processes.first(lambda: phases["training_step"]), state.global_step)
-        state.max_steps = planned_steps(self.job, state.global_step, self.progress)
+        self._plan_length()
         self._record_pace()
         for phase, seconds in phases.items():
             method.metrics.sum(f"timer/{phase}", seconds)
