@@ -23,6 +23,8 @@ from workloads import CALLER, COMMON, HYBRID, HYBRID_SHAPE, SMALL, WORKLOADS
 
 from burnish.data import PROMPTS, Order, open_table
 from burnish.errors import InputError
+from burnish.model.device import pick_device, pick_dtype
+from burnish.model.kernel import int16
 
 HERE = Path(__file__).resolve().parent
 ENVIRONMENT = {
@@ -47,7 +49,8 @@ def parse_arguments(argv):
     add("--json", type=Path, metavar="FILE", help="append each measurement to this file, as one JSON line")
     add("--data-dir", type=Path, metavar="DIR", help="use this folder's chat.jsonl and so on, and rewards.py")
     add("--device", default="cpu", help="cpu (the default), or an accelerator such as cuda")
-    add("--dtype", default="float32", choices=["float32", "bfloat16"], help="of both sides' arithmetic")
+    dtypes = ["auto", "float32", "bfloat16"]
+    add("--dtype", default="auto", choices=dtypes, help="of both sides. Under auto, TRL has fp32 on a CPU")
     add("--model", help="use this model in place of every workload's, teachers too")
     add("--max-new-tokens", type=int, metavar="N", help="use this cap in place of every workload's")
     arguments = parser.parse_intermixed_args(argv)
@@ -67,10 +70,15 @@ def load_rows(data, folder):
     return [table[index].columns for index in range(len(table))]
 
 
+def _may_be_int16(arguments):
+    return arguments.dtype == "auto" and arguments.device == "cpu" and int16.is_faster()
+
+
 def jobs_of(name, run, arguments):
     """One run of a workload: a job for each of burnish's variants, and one for TRL."""
     workload = WORKLOADS[name]
     settings = COMMON | workload.settings | {"steps": arguments.steps, "seed": run}
+    dtype = pick_dtype(arguments.dtype, pick_device(arguments.device))
     settings |= {"device": arguments.device, "dtype": arguments.dtype}
     overrides = dict.fromkeys(("model", "teacher"), arguments.model) | {
         "max_new_tokens": arguments.max_new_tokens
@@ -90,8 +98,9 @@ def jobs_of(name, run, arguments):
     ours = [
         job | {"side": "burnish", "variant": variant, "settings": settings | changes}
         for variant, changes in workload.variants.items()
+        if "dtype" not in changes or _may_be_int16(arguments)
     ]
-    theirs = [job | {"side": "TRL", "variant": "", "settings": settings}]
+    theirs = [job | {"side": "TRL", "variant": "", "settings": settings | {"dtype": dtype}}]
     # The sides take turns to go first, so that a machine that drifts favours neither.
     return theirs + ours if run % 2 else ours + theirs
 

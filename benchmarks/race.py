@@ -31,6 +31,7 @@ PEER_EVALUATIONS = 4
 # Spelt out, so that no default of burnish's can change what its stand-in for TRL does.
 AS_TRL = {"preset": "dapo", "lr_schedule": "constant", "warmup_steps": 0, "resample": 0, "minibatches": 1}
 AS_TRL |= {"adam_beta1": 0.9, "adam_beta2": 0.999, "max_grad_norm": 1.0, "weight_decay": 0.0}
+AS_TRL |= {"dtype": "float32"}
 TIMED_STEPS = 3
 """Of TRL, with an untimed first, at each end of its stand-in's run."""
 NEVER = 10**9
@@ -158,6 +159,7 @@ class Race:
         if not (out / "final").exists():
             given = {"prompt_template": "Which intent? {text}", "column": {"completion": "category"}}
             given |= {"model": self.arguments.model, "data": self.arguments.banking77 / "train.csv"}
+            given |= {"dtype": "float32"}
             burnish.train(burnish.SFT(**given, steps=30, batch_size=16, out=out))
         return str(out / "final")
 

@@ -42,6 +42,7 @@ def comparison(ours, theirs):
     spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" if len(ratios) > 1 else ""
     both = (ours, theirs)
     return {
+        "dtype": f"{ours[0]['dtype']} / {theirs[0]['settings']['dtype']}",
         "burnish s/step": f"{median_seconds(ours):.2f}",
         "TRL s/step": f"{median_seconds(theirs):.2f}",
         "ratio": f"{median(ratios):.2f}x{spread}",
@@ -86,18 +87,20 @@ def report(measurements):
     theirs = {name: [peers[each["workload"], each["run"]] for each in runs] for name, runs in ours.items()}
     phases = {phase for each in paired for step in timed(each) for phase in step["phases"]}
     phases = sorted(phases, key=lambda phase: (phase != "generate", phase == "other", phase))
-    first, peak = paired[0], max(each["peak_flops"] for each in paired)
+    first, dtypes = paired[0], dict.fromkeys(each["dtype"] for each in paired)
+    peaks = {name: max(each["peak_flops"] for each in paired if each["dtype"] == name) for name in dtypes}
+    measured = ", ".join(f"{peak / 1e9:.0f} GFLOP/s in {name}" for name, peak in peaks.items())
+    by_phase = {name: breakdown(runs, phases, peaks[runs[0]["dtype"]]) for name, runs in ours.items()}
     versions = ", ".join(f"{name} {number}" for name, number in first["versions"].items())
     return "\n\n".join(
         [
             f"{first['cpu']}, threads: {first['threads']}, {first['system']}, {first['kernel']} kernel, "
-            f"{first['settings']['dtype']} on {first['settings']['device']}. "
-            f"Measured matmul peak: {peak / 1e9:.0f} GFLOP/s.\n{versions}.",
+            f"on {first['settings']['device']}. Measured matmul peak: {measured}.\n{versions}.",
             f"Runs: {max(map(len, ours.values()))}. Timed steps a run: {len(timed(first))}. Seconds and "
             "ratios are medians over runs. Two figures in a cell are burnish / TRL.\n"
             "A tied group has equal rewards; TRL skips none.",
             table({name: comparison(ours[name], theirs[name]) for name in ours}),
             "burnish's mean seconds a step by phase:",
-            table({name: breakdown(runs, phases, peak) for name, runs in ours.items()}),
+            table(by_phase),
         ]
     )

@@ -9,8 +9,9 @@ from measure import increments, peak_gb, step_record
 import burnish
 from burnish.config.recipe import read_toml
 from burnish.data import PROMPTS, Renderer, open_table
+from burnish.model.device import tensor_dtype
 from burnish.model.hub import load_tokenizer
-from burnish.model.kernel import kernel_name
+from burnish.model.kernel import int16, kernel_name
 from burnish.runlog.run import config_path, read_lines, samples_path
 
 
@@ -48,7 +49,8 @@ def run(job, out):
     )
     prompts = [renderer.prompt_ids(table[index]) for index in range(len(table))]
     policy, log, steps = Cost.of(settings.model), trained.history, []
-    replays = bool(read_toml(config_path(trained)).get("replay_gb"))
+    recorded = read_toml(config_path(trained))
+    replays = bool(recorded.get("replay_gb"))
     # One pass samples or, in DPO, is the reference's.
     forward_only, frozen = [policy], "lora_rank" in job["settings"]
     if job["settings"].get("kl_coef"):
@@ -80,9 +82,13 @@ def run(job, out):
                 training_flops=training,
             )
         )
+    dtype = recorded["dtype"]
+    with int16.multiplying(dtype == "int16"):
+        peak = matmul_peak(settings.device, tensor_dtype(dtype))
     machine = {
         "threads": torch.get_num_threads(),
         "kernel": kernel_name(),
-        "peak_flops": matmul_peak(settings.device, getattr(torch, settings.dtype)),
+        "dtype": dtype,
+        "peak_flops": peak,
     }
     return {"steps": steps, "peak_gb": memory, "estimated_gb": estimates[0] / 1e9, **machine}

@@ -34,6 +34,8 @@ def grpo(reward, prompts, samples, cap, **more):
 CHAT = grpo("polite", 2, 8, cap=128, kl_coef=0.04)
 ARITH = grpo("last_number", 4, 4, cap=128)
 SKIPPING = {"": {}, "no skipping": {"skip_flat_groups": False}}
+PLAIN = {"": {}, "float32": {"dtype": "float32"}}
+"""The second is run only where the default is int16."""
 TOOLS = grpo("last_number", 4, 8, cap=256, model=CALLER, tool="add", max_turns=3)
 DISTILL = {
     "teacher": LARGER,
@@ -42,15 +44,15 @@ DISTILL = {
     "group_size": 1,
     "max_new_tokens": 64,
 }
+ESTIMATORS = {name: {"estimator": name} for name in ("sampled", "full")}
+ESTIMATORS["sampled, float32"] = {"estimator": "sampled", "dtype": "float32"}
 
 WORKLOADS = {
-    "chat": Workload("GRPO", "chat", CHAT),
-    "arith": Workload("GRPO", "arith", ARITH, SKIPPING),
-    "lookup": Workload("GRPO", "lookup", grpo("last_number", 2, 8, cap=32), SKIPPING),
-    "pairs": Workload("DPO", "pairs", {"batch_size": 8, "beta": 0.1}),
-    "distill": Workload(
-        "Distill", "chat", DISTILL, {name: {"estimator": name} for name in ("sampled", "full")}
-    ),
+    "chat": Workload("GRPO", "chat", CHAT, PLAIN),
+    "arith": Workload("GRPO", "arith", ARITH, SKIPPING | PLAIN),
+    "lookup": Workload("GRPO", "lookup", grpo("last_number", 2, 8, cap=32), SKIPPING | PLAIN),
+    "pairs": Workload("DPO", "pairs", {"batch_size": 8, "beta": 0.1}, PLAIN),
+    "distill": Workload("Distill", "chat", DISTILL, ESTIMATORS),
     "chat-lora": Workload("GRPO", "chat", CHAT | {"lora_rank": 16}),
     "chat-360m": Workload("GRPO", "chat", CHAT | {"model": LARGER}),
     "chat-hybrid": Workload("GRPO", "chat", CHAT | {"model": HYBRID}),

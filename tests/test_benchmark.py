@@ -15,7 +15,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 def test_both_sides_do_the_same_work(tiny_model, tmp_path):
     log = tmp_path / "measurements.jsonl"
     log.write_text('{"from": "an earlier run"}\n')
-    flags = ["chat", "--model", tiny_model, "--max-new-tokens", "6", "--json", log]
+    flags = ["chat", "--model", tiny_model, "--max-new-tokens", "6", "--dtype", "float32", "--json", log]
     process = subprocess.run(
         [sys.executable, BENCHMARKS / "compare.py", *flags], capture_output=True, text=True
     )
@@ -57,13 +57,14 @@ def test_flops_count_shared_prefixes_once_and_train_only_the_groups_given(load):
 def test_the_ratio_is_the_median_of_each_run_s_own(load):
     def runs(*seconds):
         step = {"completion_tokens": 10, "tied": None, "skipped": 0}
-        return [{"steps": [step | {"seconds": 99}, step | {"seconds": s}], "peak_gb": 1} for s in seconds]
+        run = {"peak_gb": 1, "dtype": "int16", "settings": {"dtype": "float32"}}
+        return [run | {"steps": [step | {"seconds": 99}, step | {"seconds": s}]} for s in seconds]
 
     assert load("report").comparison(runs(1, 2, 4), runs(9, 4, 12))["ratio"] == "3.00x (2.00-9.00)"
 
 
 def test_a_data_folder_gives_the_rows_and_the_rewards(load, tmp_path, capsys):
-    compare, flags = load("compare"), ["arith", "--data-dir", str(tmp_path)]
+    compare, flags = load("compare"), ["arith", "--dtype", "float32", "--data-dir", str(tmp_path)]
     assert compare.main(flags) == 2
     assert "rewards.py is missing" in capsys.readouterr().err
     (tmp_path / "rewards.py").touch()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings, strategies as st
+from matrices import matrix
 from tiny import tiny_config
 from torch import nn
 from torch.nn import functional
@@ -46,19 +47,6 @@ def calls(request, monkeypatch):
     seen, gemm = [], cpu.native.gemm
     monkeypatch.setattr(cpu.native, "gemm", lambda *arguments: (seen.append(arguments), gemm(*arguments)))
     return seen
-
-
-def matrix(rows, columns, layout="rows"):
-    """A random matrix. The gaps of a sliced one hold NaN, so that a stray read shows."""
-    if layout.endswith("columns"):
-        return matrix(columns, rows, layout.replace("columns", "rows")).T
-    if layout == "sliced rows":
-        return torch.full((rows + 2, columns + 3), torch.nan)[1:-1, 1:-2].normal_()
-    if layout == "strided":
-        return torch.randn(rows, 2 * columns)[:, ::2]
-    if layout == "expanded":
-        return torch.randn(1, columns).expand(rows, columns)
-    return torch.randn(rows, columns)
 
 
 def assert_close(actual, expected):

@@ -102,7 +102,9 @@ class Settings(BaseModel):
     log_every: int = option(1, "Saving", "Steps that one row of the log covers.", gt=0)
 
     device: str = option("auto", "Machine", "auto, cpu, cuda, cuda:1 or mps.")
-    dtype: Literal["auto", "float32", "bfloat16"] = option("auto", "Machine", "Precision of the arithmetic.")
+    dtype: Literal["auto", "float32", "bfloat16", "int16"] = option(
+        "auto", "Machine", "Precision of the arithmetic."
+    )
     token_budget: int | None = option(None, "Machine", "Tokens a micro-batch. Changes memory only.", gt=0)
     cache_gb: float | None = option(None, "Machine", "Memory for keys and values while sampling.", gt=0)
     device_gb: float | None = option(None, "Machine", "With --dry-run, plan for a GPU of this size.", gt=0)

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 from burnish.errors import InputError
 from burnish.model import adapters, frozen, vocabulary
-from burnish.model.kernel import accelerate
+from burnish.model.kernel import accelerate, int16
 
 _TOKENS_PER_BATCH = 2048
 _MOST_PADDING = 0.1
@@ -54,7 +54,8 @@ class Network:
     def logits(self, sequences: Sequence[list[int]]) -> torch.Tensor:
         """[sequences, outputs]. A sequence that repeats, as is common in a group, is computed once."""
         distinct = sorted(dict.fromkeys(map(tuple, sequences)), key=len, reverse=True)
-        outputs = torch.cat([self._forward(batch) for batch in self._batches(distinct)])
+        with int16.multiplying(False):  # Its rounding would tell equal samples of two batches apart.
+            outputs = torch.cat([self._forward(batch) for batch in self._batches(distinct)])
         place = {sequence: row for row, sequence in enumerate(distinct)}
         return outputs[[place[tuple(sequence)] for sequence in sequences]]
 

@@ -57,11 +57,19 @@ def total_memory(device: torch.device) -> float:
 
 
 def pick_dtype(name: str, device: torch.device) -> str:
-    """The precision of the arithmetic. Trained weights are kept in float32 whatever it is."""
+    """The precision of the arithmetic. Trained weights are kept in float32 whatever it is.
+
+    A float32 that was not asked for may yet become int16, once the run's memory is known.
+    """
     if name != "auto":
         return name
     native_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return "bfloat16" if native_bfloat16 else "float32"
+
+
+def tensor_dtype(name: str) -> torch.dtype:
+    """Under int16, numbers are integers only inside a product."""
+    return torch.bfloat16 if name == "bfloat16" else torch.float32
 
 
 def is_out_of_memory(error: Exception) -> bool:

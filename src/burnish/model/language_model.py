@@ -48,11 +48,10 @@ class LanguageModel:
         view._context, view.replay = context, None
         return view
 
-    def keep_products(self, budget_bytes: float) -> None:
+    def keep_products(self, budget_bytes: float, in_int16: bool = False) -> None:
         """From now on, so much memory may hold what sampling computes. Forget it before a weight changes."""
-        self.replay = (
-            Replay(text_body(self.module), self.head.projection, budget_bytes) if budget_bytes else None
-        )
+        body = text_body(self.module)
+        self.replay = Replay(body, self.head.projection, budget_bytes, in_int16) if budget_bytes else None
 
     def share_vocabulary(self, other: "LanguageModel") -> None:
         """Have both models leave out the padding that only one of their vocabularies has."""

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from burnish.groups import Batch
-from burnish.model.kernel import Projecting, copy_rows, project
+from burnish.model.kernel import Projecting, project
+from burnish.model.kernel.kept import KeptRows, row_bytes
 from burnish.model.tree import Tree
 
 ROOT, UNKNOWN = -1, -2
@@ -32,17 +33,18 @@ Call = tuple[int, int]
 class Replay:
     """A node stands for a token after given tokens. A step's first nodes have the slots of their numbers."""
 
-    def __init__(self, body: nn.Module, head: Any, budget_bytes: float) -> None:
+    def __init__(self, body: nn.Module, head: Any, budget_bytes: float, in_int16: bool) -> None:
         # An adapter's own products are cheaper to compute than to keep.
         layers = [each for name, each in body.named_modules() if "lora_" not in name]
         linear = [each for each in layers if isinstance(each, nn.Linear | Conv1D)]
         self._weights = {each.weight.data_ptr() for each in linear}
         heads = [head] if isinstance(head, nn.Linear) else []
         self._head = head.weight.data_ptr() if heads else None
-        width = sum(each.nf if isinstance(each, Conv1D) else each.out_features for each in linear + heads)
-        self._capacity = int(budget_bytes / 4 / max(width, 1))
-        self._products: dict[Call | None, Tensor] = {}
-        """[slots, columns]. The head's are under None."""
+        sizes = (each.nf if isinstance(each, Conv1D) else each.out_features for each in linear + heads)
+        self._capacity = int(budget_bytes / max(sum(row_bytes(size, in_int16) for size in sizes), 1))
+        self._in_int16 = in_int16
+        self._products: dict[Call | None, KeptRows] = {}
+        """The head's are under None."""
         self._in_every_pass: set[Call] | None = None
         self._nodes: dict[tuple[int, int], int] = {}
         self._filled: tuple[set[int], set[int]] = set(), set()
@@ -71,9 +73,9 @@ class Replay:
             y, call = project(x, weight, bias), self._call(calls, x, weight, slots.shape[1])
             if call or (weight.data_ptr() == self._head and x.shape[:-1] == (len(nodes),)):
                 if call not in self._products:
-                    self._products[call] = y.new_empty(self._capacity, y.shape[-1])
+                    self._products[call] = KeptRows(self._capacity, y.shape[-1], self._in_int16)
                 parts.add(part := BODY if call else HEAD)
-                copy_rows(y, self._products[call], slots[part, : y.shape[-2]], scatter=True)
+                self._products[call].copy(y, slots[part, : y.shape[-2]], scatter=True)
             return y
 
         with Projecting(keep if self._capacity else None):
@@ -157,10 +159,10 @@ def _missing(slots: Slots) -> Tensor:
 
 
 def _recall(
-    kept: Tensor, slots: Slots, missing: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
+    kept: KeptRows, slots: Slots, missing: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
-    y = x.new_empty(*x.shape[:-1], kept.shape[1])
-    copy_rows(y, kept, slots, scatter=False)
+    y = x.new_empty(*x.shape[:-1], kept.size)
+    kept.copy(y, slots, scatter=False)
     if len(missing):
         y.index_copy_(-2, missing, project(x.index_select(-2, missing), weight, bias))
     return y

@@ -3,12 +3,11 @@
 import logging
 from typing import Any
 
-import torch
-
 from burnish.data.chat.reasoning import after_reasoning
 from burnish.errors import InputError
 from burnish.model import family, hub
 from burnish.model.classifier import Network
+from burnish.model.device import tensor_dtype
 
 logger = logging.getLogger("burnish")
 
@@ -30,7 +29,7 @@ class _ModelReward:
     def start(self, device: str, dtype: str) -> None:
         if self._network is None:
             self._network = Network(self.name, self._tokenizer, trust_remote_code=self._trust_remote_code)
-            self._network.move(device, getattr(torch, dtype))
+            self._network.move(device, tensor_dtype(dtype))
 
     def close(self) -> None:
         self._network = None

@@ -11,8 +11,8 @@ from burnish import launcher
 from burnish.config.online import OnlineSettings
 from burnish.config.settings import Settings
 from burnish.model import head, quantised
-from burnish.model.device import total_memory
-from burnish.model.kernel import kernel_name, pieces
+from burnish.model.device import tensor_dtype, total_memory
+from burnish.model.kernel import int16, kernel_name, pieces
 from burnish.model.size import Size
 from burnish.rewards import Rewards
 from burnish.rollout.engine import LASTING_BYTES
@@ -24,7 +24,8 @@ USABLE_SHARE = 0.85
 # Larger micro-batches are no faster a token.
 CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
-# Sampling's products get at most this many times the weights' memory, about 1,600 tokens of a 135M model.
+# Sampling's products, with int16's copy of the weights, get at most this many times the weights' memory.
+# That is about 1,600 tokens of a 135M model, and 2,600 in int16.
 REPLAY_WEIGHTS = 2.5
 # The tapes that last have about a hundred rows, each of which holds twice its linear layers' outputs.
 TAPED_OUTPUTS = 200
@@ -52,9 +53,11 @@ class Footprint:
     """The bytes that the device has."""
     quantize: str | None = None
     is_fused: bool = True
+    in_int16: bool = False
     has_reference: bool = False
     moves_reference: bool = False
     is_trained: bool = True
+    samples: bool = False
     token_budget: int = 0
     cache_gb: float = 0.0
     replay_gb: float = 0.0
@@ -72,15 +75,16 @@ class Footprint:
         rewards: Rewards | None,
         scorers: Iterable[str] = (),
         frozen: Iterable[str] = (),
+        dtype_is_open: bool = False,
         **use: Any,
     ) -> Self:
-        """With the budgets that suit the device, where the settings leave them open."""
+        """With the budgets that suit the device, and in int16 if that does, where the settings are open."""
 
         def sizes(*names: str) -> list[Size]:
             return [Size.of(name, settings.trust_remote_code) for name in names]
 
         device = torch.device(settings.device)
-        has_c_kernel = device.type == "cpu" and settings.dtype == "float32" and kernel_name() != "torch"
+        has_c_kernel = device.type == "cpu" and settings.dtype != "bfloat16" and kernel_name() != "torch"
         footprint = cls(
             trained=sizes(settings.model, *scorers),
             frozen=sizes(*frozen),
@@ -90,8 +94,10 @@ class Footprint:
             shards=launcher.count() if settings.shard else 1,
             on_cpu=device.type == "cpu",
             total=settings.device_gb * GB if settings.device_gb else total_memory(device),
-            number_bytes=getattr(torch, settings.dtype).itemsize,
+            number_bytes=tensor_dtype(settings.dtype).itemsize,
+            in_int16=settings.dtype == "int16",
             is_fused=has_c_kernel or pieces.is_offered(device),
+            samples=isinstance(settings, OnlineSettings) or rewards is not None,
             moves_reference=bool(getattr(settings, "reference_every", None)),
             **use,
         ).with_budgets()
@@ -100,12 +106,14 @@ class Footprint:
             token_budget=settings.token_budget or footprint.token_budget,
             cache_gb=settings.cache_gb or footprint.cache_gb,
         )
-        can_replay = has_c_kernel and footprint.is_trained and not (settings.shard or settings.quantize)
-        if not (can_replay and isinstance(settings, OnlineSettings)):
+        if not (has_c_kernel and footprint.is_trained) or settings.shard or settings.quantize:
             return footprint
-        spare = min(
-            USABLE_SHARE * footprint.total - footprint.peak(), REPLAY_WEIGHTS * 4 * footprint._parameters
-        )
+        if dtype_is_open and (rounded := replace(footprint, in_int16=True))._gains:
+            footprint = rounded
+        if not isinstance(settings, OnlineSettings):
+            return footprint
+        most = REPLAY_WEIGHTS * 4 * footprint._parameters - footprint._rounded_copy
+        spare = min(USABLE_SHARE * footprint.total - footprint.peak(), most)
         suited = float(f"{max(spare, 0) / GB:.3g}")
         return replace(footprint, replay_gb=suited if settings.replay_gb is None else settings.replay_gb)
 
@@ -127,6 +135,7 @@ class Footprint:
             "frozen models": sum(map(self._frozen_bytes, frozen))
             + (4 * self._trainable if self.moves_reference else 0)
             + sum(4 * e.parameters - (4 - self.number_bytes) * e.in_layers for e in self.rewards),
+            "rounded copy": self._rounded_copy,
             "kept from sampling": self._kept_from_sampling,
             "runtime": RUNTIME,
         }
@@ -177,12 +186,27 @@ class Footprint:
         return self.number_bytes * self.trained[0].cached
 
     @property
+    def _gains(self) -> bool:
+        """By int16, whose copy of the weights must not be what a run runs out of memory by."""
+        is_wide = self.trained[0].width >= int16.NARROWEST
+        return int16.is_faster() and is_wide and self.peak() <= USABLE_SHARE * self.total
+
+    @property
+    def _rounded_copy(self) -> int:
+        """Of the weights that sampling multiplies by."""
+        policy = self.trained[0]
+        is_made = self.in_int16 and self.samples
+        return 2 * (policy.in_layers + policy.vocabulary * policy.width) if is_made else 0
+
+    @property
     def _kept_from_sampling(self) -> float:
         """Its products, and the pages and the tapes that last."""
         if not self.replay_gb:
             return 0
         policy, pages = self.trained[0], self.sampled_tokens * self.cached_token_bytes
-        products = 4 * self.sampled_tokens * (policy.layer_outputs + policy.vocabulary)
+        products = (
+            (2 if self.in_int16 else 4) * self.sampled_tokens * (policy.layer_outputs + policy.vocabulary)
+        )
         tapes = TAPED_OUTPUTS * 4 * policy.layer_outputs
         return min(self.replay_gb * GB, products) + (pages + tapes if pages <= LASTING_BYTES else 0)
 

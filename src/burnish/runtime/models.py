@@ -18,6 +18,7 @@ from burnish.distributed import processes
 from burnish.model import adapters, family, frozen, hub, published, vocabulary
 from burnish.model.adapters.reference import MovingReference
 from burnish.model.backbone import Backbone
+from burnish.model.device import tensor_dtype
 from burnish.model.heap import return_freed_memory
 from burnish.model.kernel import compact
 from burnish.model.language_model import LanguageModel
@@ -57,7 +58,7 @@ class Models:
         """Whether a reference or a frozen model has been loaded."""
         self._checkpoint = checkpoint
         self.device = torch.device(settings.device)
-        self._compute_dtype: torch.dtype = getattr(torch, settings.dtype)
+        self._compute_dtype = tensor_dtype(settings.dtype)
         self._options: dict[str, Any] = {
             "dtype": torch.float32,
             "trust_remote_code": settings.trust_remote_code,

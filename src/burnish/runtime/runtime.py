@@ -24,7 +24,7 @@ from burnish.groups import Batch, Group
 from burnish.model import family, hub
 from burnish.model.backbone import longest_sequence
 from burnish.model.device import claim, pick_device, pick_dtype, without_cudnn_attention
-from burnish.model.kernel import pieces
+from burnish.model.kernel import int16, pieces
 from burnish.model.language_model import LanguageModel
 from burnish.model.packing import micro_batches
 from burnish.model.scorer import Scorer
@@ -114,6 +114,8 @@ class Runtime(Generic[S]):
         else:
             claim(device := pick_device(settings.device))
             dtype = pick_dtype(settings.dtype, device)
+        if dtype == "int16":
+            int16.require_kernel(device)
         settings = settings.settled(device=str(device), dtype=dtype)
         return cls(settings, renderer_for(settings), family.context_of(config))
 
@@ -143,14 +145,17 @@ class Runtime(Generic[S]):
     def agree_on(self, fingerprints: dict[str, str], footprint: Footprint) -> None:
         """Every process reads the data itself. All must have read the same, and take the least budgets."""
         budgets = footprint.token_budget, footprint.cache_gb, footprint.replay_gb
-        own = fingerprints, revisions.commits(), *budgets
-        read, commits, token_budgets, caches, replays = zip(*processes.gather(lambda: own), strict=True)
+        own = fingerprints, revisions.commits(), footprint.in_int16, *budgets
+        gathered = zip(*processes.gather(lambda: own), strict=True)
+        read, commits, in_int16, token_budgets, caches, replays = gathered
         revisions.require_same(commits)
         if other := next((rank for rank, each in enumerate(read) if each != read[0]), None):
             raise InputError(
                 f"Process {other} has other data than process 0. Give every machine the same files."
             )
         self.settle(token_budget=min(token_budgets), cache_gb=min(caches))
+        if all(in_int16):
+            self.settle(dtype="int16")
         if isinstance(self.settings, OnlineSettings):
             self.settle(replay_gb=min(replays))
 
@@ -160,13 +165,15 @@ class Runtime(Generic[S]):
         models = Models(self.settings, checkpoint, self.renderer)
         rewards = contextlib.closing(self.rewards) if self.rewards else contextlib.nullcontext()
         tools = contextlib.closing(self.director.toolbox) if self.director else contextlib.nullcontext()
-        with rewards, tools, pieces.watched(), without_cudnn_attention():
+        # Models are checked in fp32, also when this is called from within another run.
+        with rewards, tools, pieces.watched(), without_cudnn_attention(), int16.multiplying(False):
             with seeded(self.settings.seed):
                 processes.gather(lambda: self._start(load, models))
             models.shard()
             processes.gather(lambda: self._check(models))
             self._budget_replay()
-            yield models
+            with int16.multiplying(self.settings.dtype == "int16"):
+                yield models
 
     @contextlib.contextmanager
     def supervised(
@@ -226,7 +233,7 @@ class Runtime(Generic[S]):
 
     def _budget_replay(self) -> None:
         if isinstance(self.settings, OnlineSettings) and isinstance(self.model, LanguageModel):
-            self.model.keep_products((self.settings.replay_gb or 0) * GB)
+            self.model.keep_products((self.settings.replay_gb or 0) * GB, self.settings.dtype == "int16")
 
     def _start(self, load: Callable[[Models], None], models: Models) -> None:
         if self.rewards:

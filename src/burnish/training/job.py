@@ -112,7 +112,8 @@ def prepare(settings: Settings, method_class: type[Method[Any]], known: Exposure
         # An episode's cap covers the results too, and a row's answer may be several sequences.
         longest = encoder.longest_row if settings.tool else encoder.longest_answer
         runtime.settle(max_new_tokens=max(ANSWER_ROOM * longest, SHORTEST_CAP))
-    return Job(method, encoder, splits, higher_is_better, _footprint(method, encoder))
+    footprint = _footprint(method, encoder, dtype_is_open=settings.dtype == "auto")
+    return Job(method, encoder, splits, higher_is_better, footprint)
 
 
 def default_rate(method: Method[Any], parameters: int, is_lora: bool, schedule: str = "constant") -> float:
@@ -126,7 +127,7 @@ def default_rate(method: Method[Any], parameters: int, is_lora: bool, schedule: 
     return float(f"{min(rate, HIGHEST_LORA_RATE):.2g}")
 
 
-def _footprint(method: Method[Any], encoder: Encoder) -> Footprint:
+def _footprint(method: Method[Any], encoder: Encoder, dtype_is_open: bool) -> Footprint:
     settings, needs = method.settings, method.needs
     (prompt, answers), longest = encoder.mean_lengths[0], encoder.longest_row
     if is_online := isinstance(settings, OnlineSettings):
@@ -139,6 +140,7 @@ def _footprint(method: Method[Any], encoder: Encoder) -> Footprint:
         method.runtime.rewards,
         scorers=needs.scorers.values(),
         frozen=needs.frozen.values(),
+        dtype_is_open=dtype_is_open,
         has_reference=needs.reference,
         step_tokens=tokens,
         longest=longest,

@@ -23,6 +23,7 @@ from burnish.display.summary import Summary
 from burnish.distributed import processes
 from burnish.errors import BurnishError, InputError
 from burnish.groups import Group
+from burnish.model.device import tensor_dtype
 from burnish.model.heap import keep_freed_memory, return_freed_memory, use_huge_pages
 from burnish.model.hub import keep_to_cache
 from burnish.runlog.lock import locked
@@ -209,9 +210,8 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
         )
     if settings.quantize and (policy := job.footprint.trained[0]).in_experts:
         share = policy.in_experts / policy.parameters
-        log.warning(
-            "--quantize leaves the experts in %s: %.0f%% of the weights.", settings.dtype, 100 * share
-        )
+        held_in = str(tensor_dtype(settings.dtype)).removeprefix("torch.")
+        log.warning("--quantize leaves the experts in %s: %.0f%% of the weights.", held_in, 100 * share)
     if count > settings.batch_size:
         log.warning("A step has %d rows for %d processes, so some idle.", settings.batch_size, count)
     if problem := _shortfall(job):

@@ -1,10 +1,10 @@
-"""fp32 arithmetic on the CPU: a C kernel where one is built and suits the CPU, and torch otherwise."""
+"""Arithmetic on a CPU's fp32 tensors: a C kernel where one is built and suits it, and torch otherwise."""
 
 from burnish.model.kernel.accumulation import backward, gradient_so_far
 from burnish.model.kernel.cpu import kernel_name
 from burnish.model.kernel.decoding import attend_decoding, takes_decoding
 from burnish.model.kernel.layers import accelerate, compact
-from burnish.model.kernel.products import Projecting, copy_rows, linear, matmul, project
+from burnish.model.kernel.products import Projecting, linear, matmul, project
 from burnish.model.kernel.softmax import Softmax, softmax_kl, token_logps
 from burnish.model.kernel.tape import Tape
 from burnish.model.kernel.tree import attend_tree, spans_of, takes_tree
@@ -18,7 +18,6 @@ __all__ = [
     "attend_tree",
     "backward",
     "compact",
-    "copy_rows",
     "gradient_so_far",
     "kernel_name",
     "linear",

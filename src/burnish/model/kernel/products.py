@@ -5,14 +5,12 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from burnish.errors import InputError
-from burnish.model.kernel import cpu
+from burnish.model.kernel import cpu, int16
 from burnish.model.kernel.accumulation import gradient_so_far
 
 Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -26,18 +24,20 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     (rows, depth), columns = a.shape, b.shape[1]
     if out is not None and out.shape != (rows, columns):
         raise InputError(f"Cannot add the product to {list(out.shape)}: give out as [{rows}, {columns}].")
+    in_int16 = rows >= int16.FEWEST_ROWS and int16.takes(columns, depth)
     if not (
         cpu.is_usable()
         and _is_operand(a)
         and _is_operand(b)
-        and rows <= cpu.max_rows
+        and (in_int16 or rows <= cpu.max_rows)
         and (out is None or _is_accumulator(out, a, b))
     ):
         return _torch_matmul(a, b, out)
 
     c = a.new_empty(rows, columns) if out is None else out
+    gemm, first = (cpu.native.gemm_int16, 0) if in_int16 else (cpu.native.gemm, cpu.lanes)
     cpu.run(
-        cpu.native.gemm, cpu.lanes, torch.get_num_threads(), rows, columns, depth,
+        gemm, first, torch.get_num_threads(), rows, columns, depth,
         a.data_ptr(), a.stride(0), a.stride(1), b.data_ptr(), b.stride(0), b.stride(1),
         c.data_ptr(), c.stride(0), out is not None,
     )  # fmt: skip
@@ -83,14 +83,6 @@ class Projecting:
         _projection.reset(self._token)
 
 
-def copy_rows(rows: Tensor, kept: Tensor, slots: NDArray[np.int32], *, scatter: bool) -> None:
-    """From `rows` to their slots in `kept`, or back. A negative slot is left out. All are contiguous."""
-    size = kept.shape[1]
-    assert rows.numel() == len(slots) * size
-    scalars = (torch.get_num_threads(), len(slots), size, scatter)
-    cpu.run(cpu.native.copy_rows, *scalars, rows.data_ptr(), kept.data_ptr(), slots.ctypes.data)
-
-
 def _is_operand(matrix: Tensor) -> bool:
     return cpu.is_plain(matrix) and matrix.ndim == 2 and matrix.numel() > 0 and 1 in matrix.stride()
 
@@ -127,7 +119,12 @@ def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The forward product of a contiguous `x`. The result is no view, so callers may change it in place."""
     columns, depth = weight.shape
-    if x.numel() // depth > cpu.max_rows and not _beats_blas(weight):
+    gemm: Callable[..., None]
+    if int16.takes(columns, depth):
+        gemm, first = cpu.native.gemm_int16, int16.address_of_rounded(weight)
+    elif x.numel() // depth <= cpu.max_rows or _beats_blas(weight):
+        gemm, first = cpu.native.gemm, cpu.lanes
+    else:
         y = x.new_empty(*x.shape[:-1], columns)
         torch.mm(x.view(-1, depth), weight.T, out=y.view(-1, columns))
         return y if bias is None else y.add_(bias)
@@ -135,7 +132,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     *leading, _ = x.shape
     y = x.new_empty(*leading, columns)
     cpu.run(
-        cpu.native.gemm, cpu.lanes, torch.get_num_threads(), x.numel() // depth, columns, depth,
+        gemm, first, torch.get_num_threads(), x.numel() // depth, columns, depth,
         x.data_ptr(), depth, 1, weight.data_ptr(), depth_stride, column_stride, y.data_ptr(), columns, False,
     )  # fmt: skip
     return y if bias is None else y.add_(bias)

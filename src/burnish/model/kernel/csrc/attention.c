@@ -20,15 +20,16 @@ typedef struct {
     ptrdiff_t start, count;
 } Run;
 
-/* scores[q][j] = query[q] . keys[j], for up to QUERIES queries that share each load of a key. */
+/* scores[q][j] = query[q] . keys[j], for up to QUERIES queries that share each load of a key.
+ * The values are fetched meanwhile, since memory serves two streams faster than one. */
 INLINE void score(float *scores, ptrdiff_t stride, const float *query, int queries, const float *keys,
-                  ptrdiff_t count, const float *next_keys, ptrdiff_t size) {
-    for (ptrdiff_t j = 0; j < count; j++, keys += size) {
+                  ptrdiff_t count, const float *next_keys, const float *values, ptrdiff_t size) {
+    for (ptrdiff_t j = 0; j < count; j++, keys += size, values += size) {
         const ptrdiff_t beyond = j + KEYS_AHEAD - count;
         const float *ahead = beyond < 0 ? keys + KEYS_AHEAD * size : next_keys + beyond * size;
         Vector sums[QUERIES] = {0};
         for (ptrdiff_t k = 0; k < size; k += LANES) {
-            prefetch(ahead + k);
+            prefetch(ahead + k), prefetch(values + k);
             Vector key = load(keys + k);
             UNROLLED for (int q = 0; q < queries; q++) sums[q] += key * load(query + q * size + k);
         }
@@ -79,15 +80,13 @@ INLINE void attend(float *out, const float *query, int queries, const Run *runs,
     const ptrdiff_t size = d->size;
     ptrdiff_t tokens = 0;
     for (const Run *run = runs; run->count; tokens += run++->count) {
-        const float *next = run[1].count ? d->keys + run[1].start : d->values + runs->start;
-        score(scores + tokens, stride, query, queries, d->keys + run->start, run->count, next, size);
+        const float *keys = d->keys + run->start, *next = d->keys + run[1].start, *values = d->values + run->start;
+        score(scores + tokens, stride, query, queries, keys, run->count, next, values, size);
     }
     for (int q = 0; q < queries; q++) softmax(scores + q * stride, tokens, d->scale);
     memset(out, 0, queries * size * sizeof(float));
-    for (const Run *run = runs; run->count; scores += run++->count) {
-        for (ptrdiff_t k = 0; k < run[1].count * size; k += LINE_FLOATS) prefetch(d->values + run[1].start + k);
+    for (const Run *run = runs; run->count; scores += run++->count)
         mix(out, scores, stride, queries, d->values + run->start, run->count, size);
-    }
 }
 
 /* Where a head's token lies that is number `at` of those in `pages`. */

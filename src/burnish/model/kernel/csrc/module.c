@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "gemm.h"
+#include "int16.h"
 #include "rows.h"
 #include "tree.h"
 
@@ -35,12 +36,12 @@ static bool read_integers(PyObject *const *args, Py_ssize_t given, Py_ssize_t *v
     return true;
 }
 
-static PyObject *gemm(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    enum { LANES, THREADS, ROWS, COLUMNS, DEPTH, A, A_ROW, A_COLUMN, B, B_ROW, B_COLUMN, C, C_ROW, ADD, COUNT };
-    Py_ssize_t v[COUNT];
-    if (!read_integers(args, count, v, COUNT)) return NULL;
-    if ((v[LANES] != 8 && v[LANES] != 16) || v[LANES] > widest_lanes())
-        return PyErr_Format(PyExc_ValueError, "this CPU has no kernel with %zd lanes", v[LANES]);
+/* The arguments of both products. The first is the lanes of one, and the rounded b, or 0, of the other. */
+enum { FIRST, THREADS, ROWS, COLUMNS, DEPTH, A, A_ROW, A_COLUMN, B, B_ROW, B_COLUMN, C, C_ROW, ADD, COUNT };
+
+static PyObject *multiply(const Py_ssize_t *v, int lanes, bool in_int16) {
+    if ((lanes != 8 && lanes != 16) || lanes > widest_lanes())
+        return PyErr_Format(PyExc_ValueError, "this CPU has no kernel with %d lanes", lanes);
     if (!v[A] || !v[B] || !v[C]) return PyErr_Format(PyExc_ValueError, "a tensor in the product has no storage");
     float *scratch = thread_scratch();
     if (!scratch) return PyErr_NoMemory();
@@ -52,9 +53,31 @@ static PyObject *gemm(PyObject *module, PyObject *const *args, Py_ssize_t count)
         .c = (float *)v[C], .c_stride = v[C_ROW], .accumulate = v[ADD],
     };
     Py_BEGIN_ALLOW_THREADS
-    (v[LANES] == 16 ? gemm_avx512 : gemm_avx2)(product, scratch, (int)v[THREADS]);
+    if (in_int16) gemm_int16(product, (const Words *)v[FIRST], scratch, (int)v[THREADS]);
+    else (lanes == 16 ? gemm_avx512 : gemm_avx2)(product, scratch, (int)v[THREADS]);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
+}
+
+static PyObject *gemm(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    Py_ssize_t v[COUNT];
+    return read_integers(args, count, v, COUNT) ? multiply(v, (int)v[FIRST], false) : NULL;
+}
+
+static PyObject *bound_gemm_int16(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    Py_ssize_t v[COUNT];
+    return read_integers(args, count, v, COUNT) ? multiply(v, 8, true) : NULL;
+}
+
+static PyObject *rounded_bytes(PyObject *module, PyObject *args) {
+    Py_ssize_t columns, depth;
+    if (!PyArg_ParseTuple(args, "nn", &columns, &depth)) return NULL;
+    return PyLong_FromSsize_t((columns + INT16_PANEL - 1) / INT16_PANEL * panel_words(depth) * sizeof(Words));
+}
+
+static PyObject *rounded_row_bytes(PyObject *module, PyObject *number) {
+    const Py_ssize_t size = PyLong_AsSsize_t(number);
+    return PyErr_Occurred() ? NULL : PyLong_FromSsize_t(row_words(size) * sizeof(Words));
 }
 
 /* A converter for PyArg_ParseTuple. */
@@ -70,6 +93,15 @@ static int address(PyObject *number, void *pointer) {
 #define READ(format, ...) \
     int threads;          \
     if (!PyArg_ParseTuple(args, "i" format, &threads, __VA_ARGS__)) return NULL
+
+BINDING(round_weight) {
+    ptrdiff_t columns, depth;
+    Matrix b;
+    Words *rounded;
+    READ("nnnnO&O&", &columns, &depth, &b.column_stride, &b.row_stride, AT(b.data), AT(rounded));
+    round_operand(rounded, b, depth, columns, threads);
+    Py_RETURN_NONE;
+}
 
 BINDING(normalise) {
     Norm n;
@@ -147,6 +179,16 @@ BINDING(copy_rows) {
     Py_RETURN_NONE;
 }
 
+BINDING(copy_rounded_rows) {
+    ptrdiff_t count, size;
+    int scatter, *slots;
+    float *rows;
+    Words *kept;
+    READ("nnpO&O&O&", &count, &size, &scatter, AT(rows), AT(kept), AT(slots));
+    copy_rounded_rows(count, size, scatter, rows, kept, slots, threads);
+    Py_RETURN_NONE;
+}
+
 BINDING(unpack_blocks) {
     ptrdiff_t blocks;
     unsigned char *packed;
@@ -196,6 +238,11 @@ static PyObject *lanes(PyObject *module, PyObject *unused) { return PyLong_FromL
 
 static PyObject *is_amd(PyObject *module, PyObject *unused) { return PyBool_FromLong(__builtin_cpu_is("amd")); }
 
+/* Zen 3, which alone of AMD's has VPCLMULQDQ and no AVX-512. Those before it multiply integers at half the rate. */
+static PyObject *gains_by_int16(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(__builtin_cpu_is("amd") && __builtin_cpu_supports("vpclmulqdq") && widest_lanes() == 8);
+}
+
 #define LISTED(name) {#name, bound_##name, METH_VARARGS, "Takes threads, sizes and addresses. See the headers."}
 
 static PyMethodDef methods[] = {
@@ -203,6 +250,11 @@ static PyMethodDef methods[] = {
     LISTED(summarise_softmax), LISTED(scale_softmax), LISTED(attend_decoding), LISTED(copy_rows),
     LISTED(attend_tree), LISTED(attend_tree_backward), LISTED(unpack_blocks), LISTED(step_delta_rule),
     {"gemm", (PyCFunction)(void (*)(void))gemm, METH_FASTCALL, "c = a @ b, or c += a @ b, on raw fp32 memory."},
+    {"gemm_int16", (PyCFunction)(void (*)(void))bound_gemm_int16, METH_FASTCALL, "The same, in 16-bit integers."},
+    LISTED(round_weight), LISTED(copy_rounded_rows),
+    {"rounded_bytes", rounded_bytes, METH_VARARGS, "What round_weight writes for [columns, depth]."},
+    {"rounded_row_bytes", rounded_row_bytes, METH_O, "A slot of copy_rounded_rows, for rows of this size."},
+    {"gains_by_int16", gains_by_int16, METH_NOARGS, "Whether gemm_int16 is known to be the faster here."},
     {"lanes", lanes, METH_NOARGS, "16 with AVX-512, 8 with AVX2 and FMA, else 0."},
     {"is_amd", is_amd, METH_NOARGS, "Whether AMD made this CPU."},
     {NULL},

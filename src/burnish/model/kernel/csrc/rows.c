@@ -10,8 +10,6 @@
 #include "vector.h"
 #include "vector_math.h"
 
-enum { WORTH_THREADS = 1 << 14 }; /* floats that repay waking a thread */
-
 INLINE float inverse_rms(const float *x, Norm n) {
     Vector sum = {0};
     for (ptrdiff_t k = 0; k < n.size; k += LANES) sum += load(x + k) * load(x + k);

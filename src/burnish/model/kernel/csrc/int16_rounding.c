@@ -1,0 +1,157 @@
+/* Rounds an operand to 16-bit integers, in the layout of int16.h. */
+#define TARGET __attribute__((target("avx2,fma")))
+#define LANES 8
+
+#include <float.h>
+#include <string.h>
+
+#include "int16.h"
+#include "vector.h"
+
+/* The root of 2^31, less the most that rounding a block can add to its norm. */
+#define LARGEST_NORM 46320.0f
+#define LARGEST_INTEGER 32767.0f
+/* For values that are only stored. No block of integers reaches it. */
+#define ANY_NORM 1e6f
+/* Sums of squares start here, above all that underflow can lose of them. So values below 1e-23 count as 0. */
+#define LEAST_SQUARES (INT16_BLOCK * FLT_MIN)
+
+/* Zeros follow the first `count`. */
+INLINE Vector load_some(const float *from, ptrdiff_t count) {
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
+    const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+    return _mm256_maskload_ps(from, _mm256_cmpgt_epi32(_mm256_set1_epi32(count), lanes));
+}
+
+INLINE void measure(Vector x, Vector *squares, Vector *largest) {
+    *squares += x * x;
+    *largest = _mm256_max_ps(*largest, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x));
+}
+
+/* A block that is not finite gets such a step, since max gives its second operand for a NaN. */
+INLINE Vector step_for(Vector squares, Vector largest, float norm) {
+    return _mm256_max_ps(largest * (1 / LARGEST_INTEGER), _mm256_sqrt_ps(squares) * (1 / norm));
+}
+
+INLINE Vector swap_halves(Vector x) { return _mm256_permute2f128_ps(x, x, 1); }
+
+/* One block of a line, whose values are contiguous. Returns its step. */
+INLINE float round_block(float *pairs, const float *from, ptrdiff_t depth, float norm) {
+    Vector squares[2] = {_mm256_set1_ps(LEAST_SQUARES / LANES), {0}}, largest[2] = {0};
+    for (ptrdiff_t k = 0; k < depth; k += 2 * LANES) {
+        prefetch(from + k + 3 * INT16_BLOCK);
+        UNROLLED for (int v = 0; v < 2; v++)
+            measure(load_some(from + k + v * LANES, depth - k - v * LANES), squares + v, largest + v);
+    }
+    Vector most = _mm256_max_ps(largest[0], largest[1]);
+    most = _mm256_max_ps(most, swap_halves(most));
+    most = _mm256_max_ps(most, _mm256_permute_ps(most, _MM_SHUFFLE(1, 0, 3, 2)));
+    most = _mm256_max_ps(most, _mm256_permute_ps(most, _MM_SHUFFLE(2, 3, 0, 1)));
+    const Vector step = step_for(_mm256_set1_ps(sum_lanes(squares[0] + squares[1])), most, norm), scale = 1 / step;
+    for (ptrdiff_t k = 0; k < depth; k += 2 * LANES) {
+        const __m256i low = _mm256_cvtps_epi32(load_some(from + k, depth - k) * scale);
+        const __m256i high = _mm256_cvtps_epi32(load_some(from + k + LANES, depth - k - LANES) * scale);
+        const __m256i ordered = _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), _MM_SHUFFLE(3, 1, 2, 0));
+        store(pairs + k / 2, (Vector)ordered, false);
+    }
+    return step[0];
+}
+
+/* A panel whose lines are contiguous. Each is read from end to end, as memory serves fastest. */
+static TARGET void round_along(Words *to, const float *from, ptrdiff_t stride, ptrdiff_t lines, ptrdiff_t depth) {
+    enum { WIDTH = INT16_SLAB / 2 + LINE_FLOATS };
+    _Alignas(64) float pairs[INT16_PANEL][WIDTH];
+    for (ptrdiff_t line = 0; line < INT16_PANEL; line++) {
+        if (line >= lines) memset(pairs[line], 0, sizeof pairs[line]);
+        for (ptrdiff_t k = 0; k < depth; k += INT16_BLOCK) {
+            float *step = to[panel_words(k)].of + line, *block = pairs[line] + k / 2;
+            const float *values = from + line * stride + k;
+            if (line >= lines) *step = 0;
+            else if (k + INT16_BLOCK > depth) *step = round_block(block, values, depth - k, LARGEST_NORM);
+            else *step = round_block(block, values, INT16_BLOCK, LARGEST_NORM);
+        }
+    }
+    for (ptrdiff_t k = 0; k < depth; k += INT16_BLOCK)
+        transpose(to[panel_words(k) + 1].of, INT16_PANEL, pairs[0] + k / 2, WIDTH, INT16_PANEL,
+                  panel_words(min(INT16_BLOCK, depth - k)) - 1, false);
+}
+
+/* One block of a strip whose lines lie side by side. Its panels are `panel` words apart. */
+static TARGET void round_across(Words *to, ptrdiff_t panel, const float *from, ptrdiff_t stride, ptrdiff_t lines,
+                                ptrdiff_t depth) {
+    enum { TOGETHER = 4, AHEAD = 8 };
+    const ptrdiff_t width = round_up(lines, INT16_PANEL);
+    Vector squares[INT16_STRIP / LANES], largest[INT16_STRIP / LANES] = {0}, scales[INT16_STRIP / LANES];
+    for (ptrdiff_t i = 0; i < width; i += LANES) squares[i / LANES] = _mm256_set1_ps(LEAST_SQUARES);
+    for (ptrdiff_t start = 0; start < depth; start += TOGETHER)
+        for (ptrdiff_t i = 0; i < lines; i += LANES) {
+            Vector sum = squares[i / LANES], most = largest[i / LANES];
+            UNROLLED for (int k = 0; k < TOGETHER; k++) {
+                const float *at = from + (start + k) * stride + i;
+                prefetch(at + AHEAD * stride);
+                if (start + k < depth) measure(load_some(at, lines - i), &sum, &most);
+            }
+            squares[i / LANES] = sum, largest[i / LANES] = most;
+        }
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        const Vector step = step_for(squares[i / LANES], largest[i / LANES], LARGEST_NORM);
+        store(to[i / INT16_PANEL * panel].of + i % INT16_PANEL, step, false);
+        scales[i / LANES] = 1 / step;
+    }
+    for (ptrdiff_t k = 0; k < round_up(depth, 16); k += 2)
+        for (ptrdiff_t i = 0; i < width; i += INT16_PANEL)
+            UNROLLED for (int lane = 0; lane < INT16_PANEL; lane += LANES) {
+                const float *at = from + k * stride + i + lane;
+                const ptrdiff_t count = lines - i - lane;
+                const Vector scale = scales[(i + lane) / LANES];
+                const __m256i first = _mm256_cvtps_epi32(load_some(at, k < depth ? count : 0) * scale);
+                const __m256i second = _mm256_cvtps_epi32(load_some(at + stride, k + 1 < depth ? count : 0) * scale);
+                const __m256i pair = _mm256_blend_epi16(first, _mm256_slli_epi32(second, 16), 0xAA);
+                store(to[i / INT16_PANEL * panel + 1 + k / 2].of + lane, (Vector)pair, false);
+            }
+}
+
+TARGET void round_strip(Words *to, Matrix m, ptrdiff_t lines, ptrdiff_t depth) {
+    const ptrdiff_t panel = panel_words(depth);
+    if (m.column_stride == 1)
+        for (ptrdiff_t i = 0; i < lines; i += INT16_PANEL, to += panel)
+            round_along(to, m.data + i * m.row_stride, m.row_stride, min(INT16_PANEL, lines - i), depth);
+    else
+        for (ptrdiff_t k = 0; k < depth; k += INT16_BLOCK)
+            round_across(to + panel_words(k), panel, m.data + k * m.column_stride, m.column_stride, lines,
+                         min(INT16_BLOCK, depth - k));
+}
+
+/* It is not read for a long time, so it goes past the caches. */
+INLINE void keep_row(Words *slot, const float *row, ptrdiff_t size) {
+    float *steps = (float *)(slot + ceil_div(size, 2 * INT16_PANEL));
+    for (ptrdiff_t k = 0; k < size; k += INT16_BLOCK) {
+        _Alignas(64) float pairs[INT16_BLOCK / 2];
+        const ptrdiff_t count = min(INT16_BLOCK, size - k);
+        *steps++ = round_block(pairs, row + k, count, ANY_NORM);
+        for (ptrdiff_t i = 0; 2 * i < count; i += LANES) _mm256_stream_ps((float *)slot + k / 2 + i, load(pairs + i));
+    }
+}
+
+INLINE void recall_row(float *row, const Words *slot, ptrdiff_t size) {
+    const float *steps = (const float *)(slot + ceil_div(size, 2 * INT16_PANEL));
+    const short *integers = (const short *)slot;
+    for (ptrdiff_t start = 0; start < size; start += INT16_BLOCK) {
+        const float step = *steps++;
+        for (ptrdiff_t k = start, end = min(start + INT16_BLOCK, size); k < end; k++) row[k] = integers[k] * step;
+    }
+}
+
+TARGET void copy_rounded_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows, Words *kept, const int *slots,
+                              int threads) {
+#pragma omp parallel num_threads(threads) if (count * size > WORTH_THREADS)
+    {
+#pragma omp for nowait
+        for (ptrdiff_t i = 0; i < count; i++) {
+            if (slots[i] < 0) continue;
+            if (scatter) keep_row(kept + slots[i] * row_words(size), rows + i * size, size);
+            else recall_row(rows + i * size, kept + slots[i] * row_words(size), size);
+        }
+        _mm_sfence();
+    }
+}

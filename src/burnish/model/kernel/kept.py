@@ -1,0 +1,27 @@
+"""Rows that are put away in slots, and read back much later."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from burnish.model.kernel import cpu
+
+
+def row_bytes(size: int, in_int16: bool) -> int:
+    return cpu.native.rounded_row_bytes(size) if in_int16 else 4 * size
+
+
+class KeptRows:
+    """In fp32, or rounded to 16-bit integers, which loses less than a product in those does."""
+
+    def __init__(self, slots: int, size: int, in_int16: bool) -> None:
+        self.size = size
+        self._memory = torch.empty(slots, row_bytes(size, in_int16), dtype=torch.uint8, device="cpu")
+        self._copy = cpu.native.copy_rounded_rows if in_int16 else cpu.native.copy_rows
+
+    def copy(self, rows: Tensor, slots: NDArray[np.int32], *, scatter: bool) -> None:
+        """From `rows` to their slots, or back. A negative slot is left out. Both are contiguous."""
+        assert rows.numel() == len(slots) * self.size
+        scalars = (torch.get_num_threads(), len(slots), self.size, scatter)
+        cpu.run(self._copy, *scalars, rows.data_ptr(), self._memory.data_ptr(), slots.ctypes.data)

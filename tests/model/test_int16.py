@@ -1,0 +1,137 @@
+"""Products in 16-bit integers, against float64."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings, strategies as st
+from matrices import matrix
+from torch import nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from burnish.model.kernel import accelerate, cpu, int16, linear, matmul
+from burnish.model.kernel.kept import KeptRows
+
+pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
+
+BLOCK = 192
+heights = st.sampled_from([64, 65, 66, 67, 128, 129, 300])
+sizes = st.sampled_from([128, 129, 143, 191, 192, 193, 257, 768, 769, 1000])
+layouts = st.sampled_from(["rows", "columns", "sliced rows", "sliced columns"])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def in_int16():
+    with int16.multiplying(True):
+        yield
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def rounded(lines):
+    """What the kernel is to make of each row: whole steps, in blocks whose norm and largest both fit."""
+    blocks = []
+    for block in lines.double().split(BLOCK, 1):
+        step = torch.maximum(block.norm(dim=1) / 46320, block.abs().amax(1) / 32767)[:, None]
+        blocks.append((block / step).round() * step)
+    return torch.cat(blocks, 1)
+
+
+def error(actual, expected):
+    return float((actual.double() - expected).norm() / expected.norm())
+
+
+@settings(max_examples=80)
+@given(heights, sizes, sizes, layouts, layouts, st.booleans())
+def test_a_product_is_that_of_the_rounded_operands(rows, columns, depth, a_layout, b_layout, adds):
+    torch.manual_seed(0)
+    a, b = matrix(rows, depth, a_layout), matrix(depth, columns, b_layout)
+    out = matrix(rows, columns, "sliced rows") if adds else None
+    start = out.double() if adds else 0
+    product = matmul(a, b, out)
+    assert error(product, start + rounded(a) @ rounded(b.T).T) < 1.5e-5
+    assert 3e-5 < error(product, start + a.double() @ b.double()) < 2e-4
+    if adds:
+        assert out._base.isnan().sum() == out._base.numel() - out.numel()
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("size", [1e-15, 1, 1e15])
+def test_no_sum_overflows_where_lines_are_parallel(layout, size):
+    """Each row has another count of equal values, so that all of them round up in some."""
+    a = matrix(400, 400, layout).copy_(torch.ones(400, 400).tril() * size)
+    for sign in (1, -1):
+        expected = sign * a.double() @ a.double().T
+        torch.testing.assert_close(matmul(a, sign * a.T).double(), expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+@pytest.mark.parametrize("value", [0, 1e-30, 1e-41, 1e6, 1e30, torch.inf, torch.nan])
+def test_an_odd_row_changes_no_other_and_is_never_wrong_and_finite(layout, value):
+    torch.manual_seed(0)
+    a, b = matrix(70, 200, layout), matrix(200, 130)
+    before = matmul(a, b)
+    a[5] *= value if value < 1 else 1
+    a[5, 9] = value
+    after, others = matmul(a, b), torch.arange(70) != 5
+    assert torch.equal(after[others], before[others])
+    if value < 1e19:
+        torch.testing.assert_close(after[5], a[5] @ b, rtol=0, atol=1e-3 * value + 1e-20)
+    else:
+        assert not after[5].isfinite().any()
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
+@pytest.mark.parametrize(("depth", "columns"), [(130, 200), (1700, 1500)])
+def test_a_row_s_result_depends_on_no_other_row_no_thread_and_no_kept_copy(kind, depth, columns, threads):
+    torch.manual_seed(0)
+    layer, x = nn.Linear(depth, columns) if kind is nn.Linear else Conv1D(columns, depth), matrix(150, depth)
+    accelerate(layer.requires_grad_(False))
+    expected, copies = layer(x), int16.RoundedWeights()
+    for count in (1, 2, 3, 7):
+        threads(count)
+        assert torch.equal(torch.cat([layer(each) for each in x.split([1, 2, 3, 5, 139])]), expected)
+        with copies.in_use([layer]):
+            assert int16.address_of_rounded(layer.weight if kind is nn.Linear else layer.weight.T)
+            assert torch.equal(torch.cat([layer(each) for each in x.split([7, 143])]), expected)
+
+
+def test_a_kept_copy_follows_its_weight_at_the_same_address():
+    layer, x, copies, addresses = nn.Linear(128, 128), matrix(3, 128), int16.RoundedWeights(), set()
+    for _ in range(2):
+        layer.weight.data.normal_()
+        expected = linear(x, layer.weight)
+        with copies.in_use([layer]):
+            addresses.add(int16.address_of_rounded(layer.weight))
+            assert torch.equal(linear(x, layer.weight), expected)
+    assert len(addresses) == 1
+
+
+def test_a_layer_s_gradients_are_rounded_too_and_a_narrow_layer_is_not():
+    torch.manual_seed(0)
+    for columns, least, most in [(140, 3e-5, 2e-4), (16, 0, 1e-6)]:
+        inputs, grad = [matrix(200, 130), matrix(columns, 130)], matrix(200, columns)
+        plain = [each.double().requires_grad_() for each in inputs]
+        y, expected = linear(*(each.requires_grad_() for each in inputs)), functional.linear(*plain)
+        ours, theirs = (
+            torch.autograd.grad(y, inputs, grad),
+            torch.autograd.grad(expected, plain, grad.double()),
+        )
+        for actual, exact in zip([y.detach(), *ours], [expected.detach(), *theirs], strict=True):
+            assert least < error(actual, exact) < most
+
+
+@given(st.sampled_from([1, 15, 16, 17, 32, 33, 192, 193, 3073, 3100]))
+def test_kept_rows_come_back_within_half_a_step(size):
+    torch.manual_seed(0)
+    rows, kept = matrix(4, size) * torch.logspace(-6, 6, 4)[:, None], KeptRows(3, size, in_int16=True)
+    kept.copy(rows, np.array([2, -1, 1, 0], np.int32), scatter=True)
+    back = torch.zeros(4, size)
+    kept.copy(back, np.array([2, -1, 1, 0], np.int32), scatter=False)
+    rows[1] = 0
+    assert ((back - rows).abs() <= rows.abs().amax(1, keepdim=True) / 32767 * 0.51).all()
