@@ -26,6 +26,15 @@ def settings(model, out, **changes):
     return burnish.GRPO(model=model, out=out, batch_size=2, **values | changes)
 
 
+def test_a_run_that_a_callback_ends_logs_the_epochs_that_it_began(tiny_model, tmp_path):
+    def enough(row):
+        if row["step"]:
+            raise burnish.Stop
+
+    run = burnish.train(settings(tiny_model, tmp_path).model_copy(update={"steps": 500}), callbacks=[enough])
+    assert json.loads((run.folder / "trainer_state.json").read_bytes())["num_train_epochs"] == 1
+
+
 def test_a_callback_sees_every_row_and_can_end_the_run(tiny_model, tmp_path, capsys):
     def enough(row):
         row["step"], step = None, row["step"]

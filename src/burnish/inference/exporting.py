@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, GenerationConfig
 from burnish.config.target import Target
 from burnish.data import Renderer
 from burnish.inference.card import model_card
-from burnish.model import adapters, hub
+from burnish.model import adapters, hub, locating
 from burnish.model.family import declared_end_ids
 from burnish.model.published import AutoModelForText, Extras
 from burnish.runlog.files import appearing, explained_writing
@@ -24,7 +24,7 @@ def write_model(target: Target, out: Path, trust_remote_code: bool, caution: str
     if model.can_generate():
         model.generation_config = _as_in_training(model, Renderer(tokenizer).end_ids)
     extras = Extras.of(model, hub.base_of(target.model))
-    with explained_writing(out), hub.quiet():
+    with explained_writing(out), locating.quiet():
         out.parent.mkdir(parents=True, exist_ok=True)
         with appearing(out) as draft:
             model.save_pretrained(draft)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from burnish import revisions
 from burnish.config.target import Sampled, Target
 from burnish.distributed import processes
-from burnish.model import hub
+from burnish.model import hub, locating
 from burnish.model.digests import require_same_weights
 from burnish.model.heap import keep_freed_memory
 from burnish.runtime.memory import Footprint
@@ -24,7 +24,7 @@ def as_trained(target: Target, with_base: bool = False) -> Iterator[None]:
     if not target.base:
         yield
         return
-    hub.keep_to_cache(target.base)
+    locating.keep_to_cache(target.base)
     with hub.trained_from(target.model, target.base):
         if with_base or hub.load_adapter_config(target.model):
             require_same_weights(target.base, "model", target.weights.get("model"))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from burnish.errors import InputError
-from burnish.model import hub
+from burnish.model import hub, locating
 
 _MODEL_FILES = [
     f"{name}{index}" for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")
@@ -16,8 +16,8 @@ def digest_of(name: str) -> str:
     """The same for a model on the Hub and for a copy of it. An adapter's covers its base."""
     adapter = hub.load_adapter_config(name)
     parts = [digest_of(adapter["base_model_name_or_path"])] if adapter else []
-    files = hub.weight_files(name, hub.ADAPTER_FILES if adapter else _MODEL_FILES)
-    with hub.reading(name, "weights"):
+    files = locating.weight_files(name, hub.ADAPTER_FILES if adapter else _MODEL_FILES)
+    with locating.reading(name, "weights"):
         parts += [_sha256(file.resolve()) for file in files]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from burnish.model import family, hub
+from burnish.model import family, locating
 
 log = logging.getLogger("burnish")
 
@@ -86,15 +86,15 @@ class Extras:
 
 def processor_files(module: Any, source: str) -> dict[str, bytes]:
     names = PROCESSOR_FILES if family.is_multimodal(module.config) else ()
-    files = {name: path.read_bytes() for name in names if (path := hub.find_file(source, name))}
-    if names and not files and (found := hub.revision_of(source)) and found.failure:
+    files = {name: path.read_bytes() for name in names if (path := locating.find_file(source, name))}
+    if names and not files and (found := locating.revision_of(source)) and found.failure:
         log.warning("The processor's files are missing. %s", found.failure)
     return files
 
 
 def _files_by_key(name: str) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for path in hub.weight_files(name, [WEIGHTS, INDEX]):
+    for path in locating.weight_files(name, [WEIGHTS, INDEX]):
         with safe_open(path, "pt") as file:
             found |= dict.fromkeys(file.keys(), path)
     return found

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
-from burnish.model import family, frozen, hub
+from burnish.model import family, frozen, hub, locating
 from burnish.model.published import AutoModelForText
 
 # About how often transformers' own scans keep each channel of a token for the backward pass.
@@ -49,7 +49,7 @@ class Size:
         whole = hub.load_config(name, trust_remote_code=trust_remote_code)
         is_narrow, config = whole.dtype == torch.bfloat16, whole.get_text_config()
         auto_class: Any = AutoModelForText if family.is_causal(whole) else AutoModelForSequenceClassification
-        with hub.reading(name, "config"), torch.device("meta"):
+        with locating.reading(name, "config"), torch.device("meta"):
             model = auto_class.from_config(whole, trust_remote_code=trust_remote_code)
         body = family.text_body(model)
         modules = [each for each in body.modules() if isinstance(each, nn.Linear | Conv1D)]

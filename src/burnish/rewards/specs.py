@@ -139,7 +139,7 @@ def _judge(name: str, judging: Judging, trust_remote_code: bool) -> Reward:
 
         served = ServedJudge(name, judging.rubric, judging.url, judging.concurrency, judging.seconds)
         return Reward(served, f"judge:{name}", lambda _: served.start(), served.close, is_served=True)
-    from burnish.model.hub import pinned
+    from burnish.model.locating import pinned
     from burnish.rewards.judges.local import LocalJudge
 
     judge = LocalJudge(pinned(_absolute(name)), judging.rubric, trust_remote_code=trust_remote_code)
@@ -154,7 +154,7 @@ def _judge(name: str, judging: Judging, trust_remote_code: bool) -> Reward:
 
 def _model_reward(kind: str, argument: str, trust_remote_code: bool) -> Reward:
     # Imported here, so that the other rewards need no torch.
-    from burnish.model.hub import pinned
+    from burnish.model.locating import pinned
     from burnish.rewards.models import Classifier, RewardModel
 
     scorer: RewardModel | Classifier

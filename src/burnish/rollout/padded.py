@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from burnish.model.hub import quiet
 from burnish.model.language_model import LanguageModel
+from burnish.model.locating import quiet
 from burnish.rollout.draft import Draft, Sampling
 from burnish.rollout.sampler import extend_drafts
 

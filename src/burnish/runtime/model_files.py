@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from burnish.distributed import processes
 from burnish.distributed.slices import is_sharded, whole_pieces
-from burnish.model import adapters, hub
+from burnish.model import adapters, locating
 
 WEIGHTS = "model.safetensors"
 # Writing a file may hold up every thread, the heartbeat too.
@@ -20,7 +20,7 @@ LARGEST_FILE = "2GB"
 
 
 def save_module(module: Any, path: Path) -> None:
-    with hub.quiet():
+    with locating.quiet():
         if hasattr(module, "peft_config") and not isinstance(module, PreTrainedModel):
             pieces = whole_pieces(adapters.own_state(module))
             state = {name: each for piece in pieces for name, each in piece.items()}

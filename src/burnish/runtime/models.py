@@ -15,7 +15,7 @@ from burnish import launcher
 from burnish.config.settings import Settings
 from burnish.data import Renderer
 from burnish.distributed import processes
-from burnish.model import adapters, family, frozen, hub, published, vocabulary
+from burnish.model import adapters, family, frozen, hub, locating, published, vocabulary
 from burnish.model.adapters.reference import MovingReference
 from burnish.model.backbone import Backbone
 from burnish.model.device import tensor_dtype
@@ -188,7 +188,7 @@ class Models:
             options = self._options | _SCORER
             whole = adapters.load_merged(AutoModelForSequenceClassification, str(folder / ADAPTER), **options)
         whole.config.get_text_config().pad_token_id = module.config.get_text_config().pad_token_id
-        with hub.quiet():
+        with locating.quiet():
             whole.save_pretrained(folder)
 
     def _frozen(

@@ -25,7 +25,7 @@ from burnish.errors import BurnishError, InputError
 from burnish.groups import Group
 from burnish.model.device import tensor_dtype
 from burnish.model.heap import keep_freed_memory, return_freed_memory, use_huge_pages
-from burnish.model.hub import keep_to_cache
+from burnish.model.locating import keep_to_cache
 from burnish.runlog.lock import locked
 from burnish.runlog.run import MODELS, Run, config_path, require_unused
 from burnish.runtime.fitting import describe, shortfall

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from burnish import launcher
-from burnish.config.pace import Pace
 from burnish.config.settings import BUDGETS, Settings
 from burnish.data import Order, prompt_text
 from burnish.display.live import Display
@@ -21,15 +20,16 @@ from burnish.doctor.terminal import as_sentences
 from burnish.errors import BurnishError, Diverged
 from burnish.groups import Group
 from burnish.runlog.log import MEASURE_CHANGED
-from burnish.runlog.run import Run, checkpoint_path
+from burnish.runlog.run import Run
 from burnish.runtime.models import Models
 from burnish.seeding import seeded
 from burnish.training.callbacks import Callback, Callbacks
 from burnish.training.evaluation import evaluate, note_if_best
 from burnish.training.interruptions import Abandoned, Interruptions
-from burnish.training.job import FEWEST_EVALUATED_STEPS, Job, eval_every_for, warn_of_long_warmup
-from burnish.training.length import planned_epochs, planned_steps, rows_left
+from burnish.training.job import Job
+from burnish.training.length import rows_left
 from burnish.training.optimizer import Optimizer, lr_factor
+from burnish.training.plan import Plan
 from burnish.training.saving.checkpoint import Checkpoint, Progress
 from burnish.training.saving.logbook import Logbook, kept_models
 from burnish.training.saving.resuming import measure_of
@@ -75,7 +75,7 @@ class Trainer:
         self._interruptions = Interruptions(display.stopping)
         self._whole_memory: dict[str, Tensor] | None = None
         """The method's memory as it was between steps. None while there is no such state to go back to."""
-        self._first_step = self.state.global_step
+        self._plan = Plan(job, self.progress, self.logbook)
         self._last_lr_factor = 0.0
         self._counted_until = time.monotonic()
 
@@ -84,10 +84,11 @@ class Trainer:
         return self.runtime.settings
 
     def train(self) -> Summary:
-        self._plan()
+        self._plan.begin()
+        self._last_lr_factor = self._lr_factor(max(self.state.global_step - 1, 0))
         self._note_if_moved()
         self.logbook.begin(self.progress.samples_bytes)
-        self._record_pace()
+        self._plan.record_pace()
         self.models.rebase(kept_models(self.job))
         supervised = self.runtime.supervised(self._interruptions.alone, self._record_budgets)
         with contextlib.closing(self.logbook), self._interruptions, supervised:
@@ -125,7 +126,7 @@ class Trainer:
                 self._halt(self.updater.non_finite_streak)
             if self._is_told_to_stop() and not last:
                 log.info("A callback has ended the run at step %d.", step)
-                state.max_steps = step
+                self._plan.end_now()
                 continue
             self._consult(watch, last)
             if last:
@@ -174,41 +175,6 @@ class Trainer:
     def _record_budgets(self) -> None:
         self.logbook.amend(**self.settings.model_dump(include=set(BUDGETS)))
 
-    def _plan(self) -> None:
-        settings, state = self.settings, self.state
-        self._plan_length()
-        self._last_lr_factor = self._lr_factor(max(state.global_step - 1, 0))
-        state.train_batch_size = settings.batch_size
-        state.logging_steps, state.save_steps = settings.log_every, settings.save_every
-        state.eval_steps = settings.eval_every or 0
-        if state.best_global_step:
-            state.best_model_checkpoint = str(checkpoint_path(self.run, state.best_global_step))
-
-    def _plan_length(self) -> None:
-        state = self.state
-        state.max_steps = planned_steps(self.job, state.global_step, self.progress)
-        state.num_train_epochs = planned_epochs(self.job, state.global_step, state.max_steps, self.progress)
-
-    def _record_pace(self) -> None:
-        """Of a run that is measured in minutes, whenever its plan changes and at its end."""
-        settings, state, plans = self.settings, self.state, self.progress.pace
-        done, steps = state.global_step, state.max_steps
-        if not settings.minutes:
-            plans.clear()
-            return
-        # Past this step, another interval would skip or repeat an evaluation.
-        if "eval_every" not in settings.model_fields_set and done < FEWEST_EVALUATED_STEPS:
-            state.eval_steps = eval_every_for(steps)
-        if not plans or plans[-1][1] != steps or done == steps:
-            plans[:] = [*(each for each in plans if each[0] < done), [done, steps]]
-        elif done > self._first_step:
-            return
-        if done == steps:
-            warn_of_long_warmup(settings, steps)
-        recorded = Pace.read(settings.pace, settings.minutes)
-        pace = recorded if recorded.is_whole else Pace(settings.minutes, plans)
-        self.logbook.amend(pace=str(pace), steps=steps, eval_every=state.eval_steps)
-
     def _step(self) -> None:
         method, state, drawn = self.method, self.state, list[Group]()
         self._mark_whole()
@@ -254,8 +220,8 @@ class Trainer:
         phases = self.runtime.timer.lap()
         phases["training_step"] = sum(phases.values())
         self.progress.count_step(processes.first(lambda: phases["training_step"]), state.global_step)
-        self._plan_length()
-        self._record_pace()
+        self._plan.update_length()
+        self._plan.record_pace()
         for phase, seconds in phases.items():
             method.metrics.sum(f"timer/{phase}", seconds)
         method.metrics.sum("steps", 1)

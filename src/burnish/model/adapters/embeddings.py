@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from burnish.errors import InputError
-from burnish.model import hub, vocabulary
+from burnish.model import locating, vocabulary
 from burnish.model.adapters.tensors import plain
 
 
@@ -77,7 +77,7 @@ def _resize(module: Any, name: str, config: Any, tensors: dict[str, Tensor]) -> 
             f"the new rows of {bare[0]}. Save the resized base and name it in adapter_config.json, or save "
             "the adapter with its embeddings and head."
         )
-    with hub.quiet():
+    with locating.quiet():
         module.resize_token_embeddings(wanted, mean_resizing=False)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from burnish.errors import InputError
-from burnish.model import family, frozen, hub, vocabulary
+from burnish.model import family, frozen, hub, locating, vocabulary
 from burnish.model.adapters.embeddings import fit_embeddings, is_saved_whole, part_tied_adapters
 from burnish.model.adapters.shape import name_base, train_end_rows, wrap
 from burnish.model.adapters.tensors import fill, plain, untouched_rows
@@ -73,7 +73,7 @@ def load_adapted(
     part_tied_adapters(module, config, tensors)
     has_rows = bool(config.trainable_token_indices)
     train_end_rows(config, module, end_ids, _adapted_ends(module, config, tensors))
-    with hub.reading(name, "adapter"):
+    with locating.reading(name, "adapter"):
         wrapped = wrap(module, config)
     carried = fill(wrapped, name, tensors if has_rows else tensors | untouched_rows(wrapped))
     # They are saved again as they came: the model may round its own, and the file may be pruned.
@@ -85,8 +85,8 @@ def load_adapted(
 def _read_config(name: str) -> Any:
     import peft
 
-    path = hub.find_file(name, "adapter_config.json")
-    with hub.reading(name, "adapter"):
+    path = locating.find_file(name, "adapter_config.json")
+    with locating.reading(name, "adapter"):
         config: Any = peft.PeftConfig.from_pretrained(str(path and path.parent))
     if str(config.init_lora_weights).startswith(_UNREPEATABLE_INITS):
         raise InputError(

@@ -8,7 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from burnish.errors import InputError
-from burnish.model import hub, vocabulary
+from burnish.model import locating, vocabulary
 from burnish.model.family import MAMBAS, fused_experts, is_router, text_body
 
 
@@ -44,8 +44,8 @@ def add_adapter(
 
 
 def name_base(config: Any, base: str) -> None:
-    found = hub.revision_of(base)
-    named = (found.repo, found.commit) if found else (hub.absolute(base), None)
+    found = locating.revision_of(base)
+    named = (found.repo, found.commit) if found else (locating.absolute(base), None)
     config.base_model_name_or_path, config.revision = named
 
 

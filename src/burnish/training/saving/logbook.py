@@ -25,8 +25,8 @@ from burnish.data.exposure import Exposure, inherited_by
 from burnish.data.formats import gym
 from burnish.distributed import processes
 from burnish.json_values import json_in
-from burnish.model.hub import absolute, pinned
 from burnish.model.kernel import pieces
+from burnish.model.locating import absolute, pinned
 from burnish.runlog.files import appearing, explained_writing, keep_users_files, sync, write_atomically
 from burnish.runlog.manifest import MANIFEST
 from burnish.runlog.run import (
