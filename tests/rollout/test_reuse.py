@@ -8,7 +8,7 @@ from engines import END_IDS, REQUESTS, TOKEN_BYTES, completions_in, engine_for, 
 
 from burnish.groups import Batch, Group, completions_of
 from burnish.model import head, replay
-from burnish.model.kernel import cpu, products
+from burnish.model.kernel import cpu, int16, products
 from burnish.rollout import Request, Sampling, rollout
 from burnish.rollout.seating import Seating
 from burnish.rollout.twins import Twins
@@ -66,10 +66,11 @@ def test_rows_that_pause_alike_go_on_each_in_its_own_way():
             torch.testing.assert_close(each["sampler_logp"], expected.detach(), rtol=0, atol=2e-4)
 
 
-def sampled_to_train(module, budget_bytes=1e8, **options):
+def sampled_to_train(module, budget_bytes=1e8, in_int16=False, **options):
     engine = engine_for(module, **options)
-    engine.model.keep_products(budget_bytes)
-    completions = engine.generate(WIDE, Sampling(12, COLD), to_train=True)
+    engine.model.keep_products(budget_bytes, in_int16)
+    with int16.multiplying(in_int16):
+        completions = engine.generate(WIDE, Sampling(12, COLD), to_train=True)
     return engine.model, [Group(each.prompt, made) for each, made in zip(WIDE, completions, strict=True)]
 
 
@@ -90,6 +91,22 @@ def assert_trains_as(stock, model, groups, **options):
 def test_a_replayed_pass_has_the_stock_models_gradient(model_type):
     model, groups = sampled_to_train(build(model_type))
     assert assert_trains_as(build(model_type), model, groups).replayed.float().mean() > 0.7
+
+
+@needs_kernel
+@pytest.mark.parametrize("model_type", ["qwen2", "gemma2", "phi3", "gpt2", "qwen2_moe", "lfm2"])
+def test_in_int16_it_has_that_gradient_up_to_rounding(model_type):
+    sizes = {"hidden_size": 128, "intermediate_size": 200, "initializer_range": 0.05}
+    model, groups = sampled_to_train(build(model_type, **sizes), in_int16=True)
+    stock, batch = build(model_type, **sizes), Batch(groups, CPU)
+    expected = torch.cat([stock_logps(stock, g.prompt, each, COLD) for g in groups for each in g.completions])
+    expected.sum().backward()
+    with int16.multiplying(True):
+        (logps := model.logps(batch)).sum().backward()
+    assert batch.replayed.float().mean() > 0.5
+    for ours in (logps, batch["sampler_logp"]):
+        assert 1e-5 < (ours - expected).abs().mean() < 2e-3
+    assert_same_gradients(gradients(model.module), gradients(stock), tolerance=3e-3)
 
 
 @needs_kernel

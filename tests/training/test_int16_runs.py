@@ -7,14 +7,16 @@ import pytest
 import torch
 from resuming import jobs, outcome
 from tiny import save_tiny_model, tiny_tokenizer
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForSequenceClassification
 
 import burnish
 from burnish.config.recipe import read_toml
 from burnish.errors import InputError
+from burnish.model import recompute
 from burnish.model.classifier import Network
 from burnish.model.kernel import cpu, int16
-from burnish.runtime import memory
+from burnish.runtime import memory, runtime
 
 pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
 
@@ -45,17 +47,31 @@ def first_gradient(kind, **values):
 
 
 @pytest.mark.parametrize("method", ["grpo", "dpo", "sft"])
-def test_the_gradient_is_float32_s_up_to_rounding_under_any_token_budget(wide_model, method):
+def test_the_gradient_is_float32_s_up_to_rounding(wide_model, method):
     kind, values = {
         "grpo": (burnish.GRPO, harness.given_rewards(harness.REWARDS) | {"max_new_tokens": 12}),
         "dpo": (burnish.DPO, {"data": harness.PAIRS}),
         "sft": (burnish.SFT, {"data": harness.CHATS}),
     }[method]
     sequences, expected = first_gradient(kind, model=wide_model, **values)
-    for budget in (40, 512):
-        same, actual = first_gradient(kind, model=wide_model, dtype="int16", token_budget=budget, **values)
-        assert same == sequences
-        assert 2e-5 < (actual - expected).norm() / expected.norm() < 2e-3
+    same, actual = first_gradient(kind, model=wide_model, dtype="int16", **values)
+    assert same == sequences
+    assert 2e-5 < (actual - expected).norm() / expected.norm() < 2e-3
+
+
+@pytest.mark.parametrize("name", ["grpo", "grpo-lora", "ppo-critic", "distill", "dpo", "reward-model"])
+def test_the_token_budget_changes_what_is_kept_and_not_a_bit_of_the_result(
+    wide_model, tmp_path, monkeypatch, name
+):
+    outcomes, reruns = [], []
+    monkeypatch.setattr(runtime, "CPU_TOKENS", 64)  # So that a step has several passes.
+    monkeypatch.setattr(recompute, "checkpoint", lambda *a, **k: (reruns.append(1), checkpoint(*a, **k))[1])
+    for budget in (4096, 16):
+        assert not reruns
+        run = train(name, wide_model, tmp_path / str(budget), dtype="int16", token_budget=budget, steps=4)
+        outcomes.append(outcome(run))
+    assert reruns
+    assert outcomes[0] == outcomes[1]
 
 
 @pytest.mark.parametrize("shape", [{}, {"lora_rank": 4, "lora_target": ["up_proj", "lm_head"]}], ids=str)

@@ -32,10 +32,10 @@ def describe(footprint: Footprint) -> str:
 
 
 def _use_of_the_budget(footprint: Footprint) -> str:
-    if footprint.longest <= footprint.token_budget:
+    if footprint.longest_pass <= footprint.token_budget:
         return "no layer is computed twice"
-    share = 1 - footprint.token_budget / footprint.longest
-    return f"a sequence of {footprint.longest:,.0f} tokens has {share:.0%} of its layers computed twice"
+    share = 1 - footprint.token_budget / footprint.longest_pass
+    return f"a pass of {footprint.longest_pass:,.0f} tokens has {share:.0%} of its layers computed twice"
 
 
 def shortfall(footprint: Footprint, processes: int) -> str | None:

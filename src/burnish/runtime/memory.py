@@ -101,21 +101,16 @@ class Footprint:
             moves_reference=bool(getattr(settings, "reference_every", None)),
             **use,
         ).with_budgets()
-        footprint = replace(
-            footprint,
-            token_budget=settings.token_budget or footprint.token_budget,
-            cache_gb=settings.cache_gb or footprint.cache_gb,
-        )
-        if not (has_c_kernel and footprint.is_trained) or settings.shard or settings.quantize:
-            return footprint
-        if dtype_is_open and (rounded := replace(footprint, in_int16=True))._gains:
+        footprint = replace(footprint, cache_gb=settings.cache_gb or footprint.cache_gb)
+        is_plain = has_c_kernel and footprint.is_trained and not (settings.shard or settings.quantize)
+        if is_plain and dtype_is_open and (rounded := replace(footprint, in_int16=True))._gains:
             footprint = rounded
-        if not isinstance(settings, OnlineSettings):
-            return footprint
-        most = REPLAY_WEIGHTS * 4 * footprint._parameters - footprint._rounded_copy
-        spare = min(USABLE_SHARE * footprint.total - footprint.peak(), most)
-        suited = float(f"{max(spare, 0) / GB:.3g}")
-        return replace(footprint, replay_gb=suited if settings.replay_gb is None else settings.replay_gb)
+        asked = replace(footprint, token_budget=settings.token_budget or footprint.token_budget)
+        if not (is_plain and isinstance(settings, OnlineSettings)):
+            return asked
+        # In int16, what is replayed shows in the result, so it must not follow from a given token budget.
+        suited = (footprint if footprint.in_int16 else asked)._suited_replay_gb
+        return replace(asked, replay_gb=suited if settings.replay_gb is None else settings.replay_gb)
 
     def standing(self) -> dict[str, float]:
         has_copy = self.has_reference and not (self.lora_rank or self.moves_reference)
@@ -141,7 +136,8 @@ class Footprint:
         }
 
     def training(self) -> dict[str, float]:
-        policy, tokens = self.trained[0], min(self.token_budget, self.step_tokens)
+        policy = self.trained[0]
+        tokens = min(self.token_budget, self.step_tokens, self.longest_pass if self.in_int16 else math.inf)
         chunk = head.CPU_CHUNK_LOGITS if self.on_cpu else head.DEVICE_CHUNK_LOGITS
         logits = min(tokens * policy.vocabulary, head.KEPT_LOGITS) + min(tokens * policy.vocabulary, chunk)
         # The embeddings, and two layers, are whole while they are used, as are their gradients and buffers.
@@ -182,6 +178,11 @@ class Footprint:
         return replace(self, token_budget=tokens, cache_gb=max(cache_gb, LEAST_CACHE_GB))
 
     @property
+    def longest_pass(self) -> float:
+        """Of those that the token budget cannot split. In int16 it splits none."""
+        return max(self.longest, min(CPU_TOKENS, self.step_tokens)) if self.in_int16 else self.longest
+
+    @property
     def cached_token_bytes(self) -> int:
         return self.number_bytes * self.trained[0].cached
 
@@ -190,6 +191,12 @@ class Footprint:
         """By int16, whose copy of the weights must not be what a run runs out of memory by."""
         is_wide = self.trained[0].width >= int16.NARROWEST
         return int16.is_faster() and is_wide and self.peak() <= USABLE_SHARE * self.total
+
+    @property
+    def _suited_replay_gb(self) -> float:
+        most = REPLAY_WEIGHTS * 4 * self._parameters - self._rounded_copy
+        spare = min(USABLE_SHARE * self.total - self.peak(), most)
+        return float(f"{max(spare, 0) / GB:.3g}")
 
     @property
     def _rounded_copy(self) -> int:
@@ -240,11 +247,11 @@ class Footprint:
     @property
     def _recomputing(self) -> float:
         """A sequence over the budget keeps the inputs of the layers that run again, and then all of one."""
-        if self.longest <= self.token_budget:
+        if self.longest_pass <= self.token_budget:
             return 0
         inputs = sum(4 * each.width * each.layers for each in self.trained)
         one_layer = self.token_bytes / self.trained[0].layers
-        return (self.longest - self.token_budget) * (inputs + one_layer)
+        return (self.longest_pass - self.token_budget) * (inputs + one_layer)
 
     def _frozen_bytes(self, size: Size) -> int:
         is_compact = self.on_cpu and size.is_published_narrow and kernel_name() != "torch"

@@ -35,7 +35,7 @@ from burnish.runlog.metrics import Metrics
 from burnish.runlog.state import TrainerState
 from burnish.runtime import self_check
 from burnish.runtime.inputs import renderer_for
-from burnish.runtime.memory import GB, Footprint
+from burnish.runtime.memory import CPU_TOKENS, GB, Footprint
 from burnish.runtime.models import Models
 from burnish.runtime.sharing import Interruptible, Sharing
 from burnish.seeding import seeded
@@ -189,24 +189,24 @@ class Runtime(Generic[S]):
 
     @cached_property
     def engine(self) -> Engine:
-        assert isinstance(self.model, LanguageModel) and self.settings.cache_gb and self.settings.token_budget
+        assert isinstance(self.model, LanguageModel) and self.settings.cache_gb
         return Engine(
             self.model,
             end_ids=self.renderer.end_ids,
             decode=self.renderer.decode,
             context=self.context,
             cache_bytes=int(self.settings.cache_gb * 1e9),
-            token_budget=self.settings.token_budget,
+            token_budget=self._pass_tokens,
         )
 
     def batches(self, groups: list[Group], whole_groups: bool) -> Iterator[Batch]:
         """The groups in micro-batches under the token budget."""
-        backbone, budget = self.model.backbone, self.settings.token_budget
+        backbone, budget, tokens = self.model.backbone, self.settings.token_budget, self._pass_tokens
         assert budget
         padded = not backbone.packs(longest_sequence(groups))
         if backbone.device.type == "cpu" and not (torch.is_grad_enabled() or padded or self.rounds_alike):
-            budget *= FORWARD_ONLY_FACTOR
-        for part in micro_batches(groups, budget, whole_groups=whole_groups, padded=padded):
+            budget, tokens = budget * FORWARD_ONLY_FACTOR, tokens * FORWARD_ONLY_FACTOR
+        for part in micro_batches(groups, tokens, whole_groups=whole_groups, padded=padded):
             yield Batch(part, backbone.device, budget)
 
     def share_out(
@@ -230,6 +230,13 @@ class Runtime(Generic[S]):
         """Those that sampling has kept, which hold only until a weight changes."""
         if isinstance(self.model, LanguageModel) and self.model.replay:
             self.model.replay.forget()
+
+    @property
+    def _pass_tokens(self) -> int:
+        """In int16, other passes would round otherwise by enough to change a sample. So they are always the
+        same, and the budget decides only how many layers run again in the backward pass."""
+        assert self.settings.token_budget
+        return CPU_TOKENS if self.settings.dtype == "int16" else self.settings.token_budget
 
     def _budget_replay(self) -> None:
         if isinstance(self.settings, OnlineSettings) and isinstance(self.model, LanguageModel):

@@ -150,6 +150,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # A frozen weight, as under LoRA, keeps no activations alive.
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        # A layer that runs again is handed an alias, which has no `.grad` to add to.
+        ctx.trained = weight if weight.is_leaf and weight.requires_grad else None
         return (_projection.get() or project)(x, weight, bias)
 
     @staticmethod
@@ -162,7 +164,7 @@ class _Linear(torch.autograd.Function):
         multiply = torch.mm if torch.is_grad_enabled() else matmul
         grad_x = multiply(grad, weight).view(*grad_y.shape[:-1], depth) if needs_x else None
         grad_weight = None
-        if needs_weight and (so_far := gradient_so_far(weight)) is not None:
+        if ctx.trained is not None and (so_far := gradient_so_far(ctx.trained)) is not None:
             matmul(grad.T, x.view(-1, depth), out=so_far)
         elif needs_weight:
             x = x.view(-1, depth)
