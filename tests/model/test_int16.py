@@ -1,5 +1,7 @@
 """Products in 16-bit integers, against float64."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,13 @@ layouts = st.sampled_from(["rows", "columns", "sliced rows", "sliced columns"])
 def in_int16():
     with int16.multiplying(True):
         yield
+
+
+@pytest.fixture(params=[8, 16])
+def lanes(request, monkeypatch):
+    if request.param > cpu.lanes:
+        pytest.skip("no AVX-512 on this machine")
+    monkeypatch.setattr(cpu, "lanes", request.param)
 
 
 @pytest.fixture
@@ -60,9 +69,20 @@ def test_a_product_is_that_of_the_rounded_operands(rows, columns, depth, a_layou
         assert out._base.isnan().sum() == out._base.numel() - out.numel()
 
 
+@pytest.mark.skipif(cpu.lanes < 16, reason="no AVX-512 on this machine")
+@settings(max_examples=80)
+@given(heights, sizes, sizes, layouts, layouts, st.booleans())
+def test_avx2_and_avx512_give_the_same_bits(rows, columns, depth, a_layout, b_layout, adds):
+    torch.manual_seed(0)
+    a, b, start = matrix(rows, depth, a_layout), matrix(depth, columns, b_layout), matrix(rows, columns)
+    wide = matmul(a, b, start.clone() if adds else None)
+    with patch.object(cpu, "lanes", 8):
+        assert torch.equal(matmul(a, b, start if adds else None), wide)
+
+
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 @pytest.mark.parametrize("size", [1e-15, 1, 1e15])
-def test_no_sum_overflows_where_lines_are_parallel(layout, size):
+def test_no_sum_overflows_where_lines_are_parallel(lanes, layout, size):
     """Each row has another count of equal values, so that all of them round up in some."""
     a = matrix(400, 400, layout).copy_(torch.ones(400, 400).tril() * size)
     for sign in (1, -1):
@@ -72,7 +92,7 @@ def test_no_sum_overflows_where_lines_are_parallel(layout, size):
 
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 @pytest.mark.parametrize("value", [0, 1e-30, 1e-41, 1e6, 1e30, torch.inf, torch.nan])
-def test_an_odd_row_changes_no_other_and_is_never_wrong_and_finite(layout, value):
+def test_an_odd_row_changes_no_other_and_is_never_wrong_and_finite(lanes, layout, value):
     torch.manual_seed(0)
     a, b = matrix(70, 200, layout), matrix(200, 130)
     before = matmul(a, b)
@@ -88,7 +108,7 @@ def test_an_odd_row_changes_no_other_and_is_never_wrong_and_finite(layout, value
 
 @pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
 @pytest.mark.parametrize(("depth", "columns"), [(130, 200), (1700, 1500)])
-def test_a_row_s_result_depends_on_no_other_row_no_thread_and_no_kept_copy(kind, depth, columns, threads):
+def test_a_row_s_result_depends_on_no_other_row_no_thread_and_no_kept_copy(lanes, kind, depth, columns, threads):
     torch.manual_seed(0)
     layer, x = nn.Linear(depth, columns) if kind is nn.Linear else Conv1D(columns, depth), matrix(150, depth)
     accelerate(layer.requires_grad_(False))

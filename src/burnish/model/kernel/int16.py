@@ -1,4 +1,4 @@
-"""Large products in 16-bit integers, which AVX2 multiplies twice as many of at once. Tensors stay fp32.
+"""Large products in 16-bit integers, which a CPU multiplies twice as many of at once. Tensors stay fp32.
 
 csrc/int16.h says how an operand is rounded. The error is about that of TF32, and a tenth of bfloat16's.
 """
@@ -28,8 +28,7 @@ _rounded: ContextVar[dict[Place, Tensor] | None] = ContextVar("rounded", default
 
 
 def is_faster() -> bool:
-    """Whether this CPU is of a kind on which that was measured."""
-    return cpu.lanes == 8 and cpu.native.gains_by_int16()
+    return cpu.lanes > 0 and cpu.native.gains_by_int16()
 
 
 def require_kernel(device: torch.device) -> None:
@@ -101,5 +100,5 @@ def _place(weight: Tensor) -> Place:
 def _round(weight: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         out = torch.empty(cpu.native.rounded_bytes(*weight.shape), dtype=torch.uint8, device="cpu")
-    cpu.call(cpu.native.round_weight, (*weight.shape, *weight.stride()), weight, out)
+    cpu.call(cpu.native.round_weight, (cpu.lanes, *weight.shape, *weight.stride()), weight, out)
     return out

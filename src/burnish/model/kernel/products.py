@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -35,9 +36,9 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         return _torch_matmul(a, b, out)
 
     c = a.new_empty(rows, columns) if out is None else out
-    gemm, first = (cpu.native.gemm_int16, 0) if in_int16 else (cpu.native.gemm, cpu.lanes)
+    gemm = partial(cpu.native.gemm_int16, 0) if in_int16 else cpu.native.gemm
     cpu.run(
-        gemm, first, torch.get_num_threads(), rows, columns, depth,
+        gemm, cpu.lanes, torch.get_num_threads(), rows, columns, depth,
         a.data_ptr(), a.stride(0), a.stride(1), b.data_ptr(), b.stride(0), b.stride(1),
         c.data_ptr(), c.stride(0), out is not None,
     )  # fmt: skip
@@ -121,9 +122,9 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     columns, depth = weight.shape
     gemm: Callable[..., None]
     if int16.takes(columns, depth):
-        gemm, first = cpu.native.gemm_int16, int16.address_of_rounded(weight)
+        gemm = partial(cpu.native.gemm_int16, int16.address_of_rounded(weight))
     elif x.numel() // depth <= cpu.max_rows or _beats_blas(weight):
-        gemm, first = cpu.native.gemm, cpu.lanes
+        gemm = cpu.native.gemm
     else:
         y = x.new_empty(*x.shape[:-1], columns)
         torch.mm(x.view(-1, depth), weight.T, out=y.view(-1, columns))
@@ -132,7 +133,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     *leading, _ = x.shape
     y = x.new_empty(*leading, columns)
     cpu.run(
-        gemm, first, torch.get_num_threads(), x.numel() // depth, columns, depth,
+        gemm, cpu.lanes, torch.get_num_threads(), x.numel() // depth, columns, depth,
         x.data_ptr(), depth, 1, weight.data_ptr(), depth_stride, column_stride, y.data_ptr(), columns, False,
     )  # fmt: skip
     return y if bias is None else y.add_(bias)

@@ -1,4 +1,4 @@
-/* Matrix products of fp32 operands, multiplied as 16-bit integers. AVX2 does twice as many of those at once.
+/* Matrix products of fp32 operands, multiplied as 16-bit integers. A CPU does twice as many of those at once.
  *
  * A line is a row of a or a column of b. Each block of a line is rounded to whole multiples of a step of its own.
  * The step leaves the block a norm below the root of 2^31, so by Cauchy-Schwarz no sum of products overflows.
@@ -7,7 +7,15 @@
  */
 #pragma once
 
+#include <float.h>
+
 #include "gemm.h"
+
+/* The root of 2^31, less the most that rounding a block can add to its norm. */
+#define LARGEST_NORM 46320.0f
+#define LARGEST_INTEGER 32767.0f
+/* Sums of squares start here, above all that underflow can lose of them. So values below 1e-23 count as 0. */
+#define LEAST_SQUARES (INT16_BLOCK * FLT_MIN)
 
 enum {
     INT16_PANEL = 16,             /* lines that are stored side by side */
@@ -24,12 +32,21 @@ static inline ptrdiff_t panel_words(ptrdiff_t depth) {
     return (depth + INT16_BLOCK - 1) / INT16_BLOCK + (depth + 15) / 16 * 8;
 }
 
-/* Rounds [lines, depth] of m into panels, on the calling thread. At most STRIP lines, and a slab deep. */
+/* These two run on the calling thread, on at most STRIP lines of m or rows of p, a slab deep. */
 enum { INT16_STRIP = 128 };
-void round_strip(Words *to, Matrix m, ptrdiff_t lines, ptrdiff_t depth);
+typedef void RoundStrip(Words *to, Matrix m, ptrdiff_t lines, ptrdiff_t depth);
+typedef void MultiplyStrip(Product p, const Words *a, const Words *b);
+RoundStrip round_strip_avx2, round_strip_avx512;
+MultiplyStrip multiply_strip_avx2, multiply_strip_avx512;
+
+/* Those of one instruction set. Both sets give the same bits. */
+typedef struct {
+    RoundStrip *round;
+    MultiplyStrip *multiply;
+} Strips;
 
 /* Rounds all of b, slab after slab, into panel_words(depth) for each panel. */
-void round_operand(Words *to, Matrix b, ptrdiff_t depth, ptrdiff_t columns, int threads);
+void round_operand(Strips by, Words *to, Matrix b, ptrdiff_t depth, ptrdiff_t columns, int threads);
 
 /* A row that is kept for later is its integers, then its blocks' steps. */
 static inline ptrdiff_t row_words(ptrdiff_t size) {
@@ -42,4 +59,4 @@ void copy_rounded_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows
                        int threads);
 
 /* As gemm_avx2. `rounded` is NULL, or what round_operand made of b, which gives the same result sooner. */
-void gemm_int16(Product product, const Words *rounded, float *scratch, int threads);
+void gemm_int16(Strips by, Product product, const Words *rounded, float *scratch, int threads);

@@ -26,6 +26,13 @@ static int widest_lanes(void) {
     return __builtin_cpu_supports("avx512f") ? 16 : 8;
 }
 
+static bool has_vnni(void) { return __builtin_cpu_supports("avx512vnni"); }
+
+static Strips strips_for(Py_ssize_t lanes) {
+    if (lanes == 16 && has_vnni()) return (Strips){round_strip_avx512, multiply_strip_avx512};
+    return (Strips){round_strip_avx2, multiply_strip_avx2};
+}
+
 static bool read_integers(PyObject *const *args, Py_ssize_t given, Py_ssize_t *values, Py_ssize_t expected) {
     if (given != expected) {
         PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, given);
@@ -36,12 +43,13 @@ static bool read_integers(PyObject *const *args, Py_ssize_t given, Py_ssize_t *v
     return true;
 }
 
-/* The arguments of both products. The first is the lanes of one, and the rounded b, or 0, of the other. */
-enum { FIRST, THREADS, ROWS, COLUMNS, DEPTH, A, A_ROW, A_COLUMN, B, B_ROW, B_COLUMN, C, C_ROW, ADD, COUNT };
+/* The arguments of both products. gemm_int16 has the rounded b, or 0, before them. */
+enum { LANES, THREADS, ROWS, COLUMNS, DEPTH, A, A_ROW, A_COLUMN, B, B_ROW, B_COLUMN, C, C_ROW, ADD, COUNT };
 
-static PyObject *multiply(const Py_ssize_t *v, int lanes, bool in_int16) {
+static PyObject *multiply(const Py_ssize_t *v, bool in_int16, const Words *rounded) {
+    const Py_ssize_t lanes = v[LANES];
     if ((lanes != 8 && lanes != 16) || lanes > widest_lanes())
-        return PyErr_Format(PyExc_ValueError, "this CPU has no kernel with %d lanes", lanes);
+        return PyErr_Format(PyExc_ValueError, "this CPU has no kernel with %zd lanes", lanes);
     if (!v[A] || !v[B] || !v[C]) return PyErr_Format(PyExc_ValueError, "a tensor in the product has no storage");
     float *scratch = thread_scratch();
     if (!scratch) return PyErr_NoMemory();
@@ -53,7 +61,7 @@ static PyObject *multiply(const Py_ssize_t *v, int lanes, bool in_int16) {
         .c = (float *)v[C], .c_stride = v[C_ROW], .accumulate = v[ADD],
     };
     Py_BEGIN_ALLOW_THREADS
-    if (in_int16) gemm_int16(product, (const Words *)v[FIRST], scratch, (int)v[THREADS]);
+    if (in_int16) gemm_int16(strips_for(lanes), product, rounded, scratch, (int)v[THREADS]);
     else (lanes == 16 ? gemm_avx512 : gemm_avx2)(product, scratch, (int)v[THREADS]);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
@@ -61,12 +69,12 @@ static PyObject *multiply(const Py_ssize_t *v, int lanes, bool in_int16) {
 
 static PyObject *gemm(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Py_ssize_t v[COUNT];
-    return read_integers(args, count, v, COUNT) ? multiply(v, (int)v[FIRST], false) : NULL;
+    return read_integers(args, count, v, COUNT) ? multiply(v, false, NULL) : NULL;
 }
 
 static PyObject *bound_gemm_int16(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    Py_ssize_t v[COUNT];
-    return read_integers(args, count, v, COUNT) ? multiply(v, 8, true) : NULL;
+    Py_ssize_t v[1 + COUNT];
+    return read_integers(args, count, v, 1 + COUNT) ? multiply(v + 1, true, (const Words *)v[0]) : NULL;
 }
 
 static PyObject *rounded_bytes(PyObject *module, PyObject *args) {
@@ -95,11 +103,11 @@ static int address(PyObject *number, void *pointer) {
     if (!PyArg_ParseTuple(args, "i" format, &threads, __VA_ARGS__)) return NULL
 
 BINDING(round_weight) {
-    ptrdiff_t columns, depth;
+    ptrdiff_t lanes, columns, depth;
     Matrix b;
     Words *rounded;
-    READ("nnnnO&O&", &columns, &depth, &b.column_stride, &b.row_stride, AT(b.data), AT(rounded));
-    round_operand(rounded, b, depth, columns, threads);
+    READ("nnnnnO&O&", &lanes, &columns, &depth, &b.column_stride, &b.row_stride, AT(b.data), AT(rounded));
+    round_operand(strips_for(lanes), rounded, b, depth, columns, threads);
     Py_RETURN_NONE;
 }
 
@@ -238,9 +246,9 @@ static PyObject *lanes(PyObject *module, PyObject *unused) { return PyLong_FromL
 
 static PyObject *is_amd(PyObject *module, PyObject *unused) { return PyBool_FromLong(__builtin_cpu_is("amd")); }
 
-/* Zen 3, which alone of AMD's has VPCLMULQDQ and no AVX-512. Those before it multiply integers at half the rate. */
+/* Without VNNI, AMD's from Zen 3 on, which VPCLMULQDQ marks. Those before multiply integers at half the rate. */
 static PyObject *gains_by_int16(PyObject *module, PyObject *unused) {
-    return PyBool_FromLong(__builtin_cpu_is("amd") && __builtin_cpu_supports("vpclmulqdq") && widest_lanes() == 8);
+    return PyBool_FromLong(has_vnni() || (__builtin_cpu_is("amd") && __builtin_cpu_supports("vpclmulqdq")));
 }
 
 #define LISTED(name) {#name, bound_##name, METH_VARARGS, "Takes threads, sizes and addresses. See the headers."}
@@ -254,7 +262,7 @@ static PyMethodDef methods[] = {
     LISTED(round_weight), LISTED(copy_rounded_rows),
     {"rounded_bytes", rounded_bytes, METH_VARARGS, "What round_weight writes for [columns, depth]."},
     {"rounded_row_bytes", rounded_row_bytes, METH_O, "A slot of copy_rounded_rows, for rows of this size."},
-    {"gains_by_int16", gains_by_int16, METH_NOARGS, "Whether gemm_int16 is known to be the faster here."},
+    {"gains_by_int16", gains_by_int16, METH_NOARGS, "Whether this CPU multiplies 16-bit integers faster than floats."},
     {"lanes", lanes, METH_NOARGS, "16 with AVX-512, 8 with AVX2 and FMA, else 0."},
     {"is_amd", is_amd, METH_NOARGS, "Whether AMD made this CPU."},
     {NULL},

@@ -1,20 +1,14 @@
-/* Rounds an operand to 16-bit integers, in the layout of int16.h. */
+/* Rounds an operand to 16-bit integers, in the layout of int16.h, with AVX2. */
 #define TARGET __attribute__((target("avx2,fma")))
 #define LANES 8
 
-#include <float.h>
 #include <string.h>
 
 #include "int16.h"
 #include "vector.h"
 
-/* The root of 2^31, less the most that rounding a block can add to its norm. */
-#define LARGEST_NORM 46320.0f
-#define LARGEST_INTEGER 32767.0f
 /* For values that are only stored. No block of integers reaches it. */
 #define ANY_NORM 1e6f
-/* Sums of squares start here, above all that underflow can lose of them. So values below 1e-23 count as 0. */
-#define LEAST_SQUARES (INT16_BLOCK * FLT_MIN)
 
 /* Zeros follow the first `count`. */
 INLINE Vector load_some(const float *from, ptrdiff_t count) {
@@ -111,7 +105,7 @@ static TARGET void round_across(Words *to, ptrdiff_t panel, const float *from, p
             }
 }
 
-TARGET void round_strip(Words *to, Matrix m, ptrdiff_t lines, ptrdiff_t depth) {
+TARGET void round_strip_avx2(Words *to, Matrix m, ptrdiff_t lines, ptrdiff_t depth) {
     const ptrdiff_t panel = panel_words(depth);
     if (m.column_stride == 1)
         for (ptrdiff_t i = 0; i < lines; i += INT16_PANEL, to += panel)
