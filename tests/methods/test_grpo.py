@@ -11,6 +11,8 @@ from tiny import END, tiny_tokenizer
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import burnish
+from burnish.model import replay
+from burnish.model.kernel import cpu
 
 MIXED, FLAT, WIDE = [0.0, 1.0, 0.25, 1.0], [0.5] * 4, [-1.0, 3.0, 0.0, 0.1]
 REWARDS = [MIXED, FLAT, WIDE]
@@ -229,6 +231,13 @@ def test_a_cap_far_above_the_answers_does_not_shrink_a_step(model):
 def test_with_a_reference_and_nothing_to_learn_the_gradient_stays_exactly_zero(model):
     trace = run(model, [FLAT] * 4, kl_coef=0.3, steps=3, token_budget=40)
     assert all(is_zero(update.gradient) for update in trace.updates)
+
+
+def test_the_first_step_holds_the_samplers_products_although_it_cannot_use_them(model, monkeypatch):
+    made, make = [], replay.KeptRows
+    monkeypatch.setattr(replay, "KeptRows", lambda *sizes: (made.append(sizes), make(*sizes))[1])
+    run(model, REWARDS, kl_coef=0.3, device="cpu")
+    assert bool(made) == bool(cpu.lanes)
 
 
 def test_resampling_gives_up_at_its_limit(model):

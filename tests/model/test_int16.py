@@ -108,7 +108,7 @@ def test_an_odd_row_changes_no_other_and_is_never_wrong_and_finite(lanes, layout
 
 @pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
 @pytest.mark.parametrize(("depth", "columns"), [(130, 200), (1700, 1500)])
-def test_a_row_s_result_depends_on_no_other_row_no_thread_and_no_kept_copy(lanes, kind, depth, columns, threads):
+def test_a_row_s_result_depends_on_no_other_row_thread_or_kept_copy(lanes, kind, depth, columns, threads):
     torch.manual_seed(0)
     layer, x = nn.Linear(depth, columns) if kind is nn.Linear else Conv1D(columns, depth), matrix(150, depth)
     accelerate(layer.requires_grad_(False))

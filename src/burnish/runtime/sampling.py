@@ -56,7 +56,7 @@ class Sampler:
         def generate(share: list[Group]) -> list[Played]:
             requests = [Request(each.prompt, samples, (seed, noise, each.serial)) for each in share]
             # A sharded model samples from a copy that is gathered anew.
-            to_train = noise == TRAINING_NOISE and not (runtime.rounds_alike or runtime.settings.shard)
+            to_train = noise == TRAINING_NOISE and not runtime.settings.shard
             if director := runtime.director:
                 # Each episode may hold a process, so an evaluation has no more at once than a step has.
                 most = runtime.settings.batch_size * getattr(runtime.settings, "group_size", 8)
@@ -69,6 +69,8 @@ class Sampler:
 
         with runtime.timer.phase("generate"):
             parts = runtime.share_out(groups, generate, tokens_to_come=samples * sampling.max_new_tokens)
+        if runtime.rounds_alike:  # They were kept only so that the first step needs as much memory as any.
+            runtime.forget_products()
         for share, sampled in parts:
             for group, (prompt, completions) in zip(share, sampled, strict=True):
                 group.prompt, group.completions = prompt, completions
