@@ -17,6 +17,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 from report import label, machine, per_step, report
 from synthetic import make_rows
 from workloads import CALLER, COMMON, HYBRID, HYBRID_SHAPE, SMALL, WORKLOADS
@@ -50,7 +51,7 @@ def parse_arguments(argv):
     add("--data-dir", type=Path, metavar="DIR", help="use this folder's chat.jsonl and so on, and rewards.py")
     add("--device", default="cpu", help="cpu (the default), or an accelerator such as cuda")
     dtypes = ["auto", "float32", "bfloat16"]
-    add("--dtype", default="auto", choices=dtypes, help="of both sides. Under auto, TRL has fp32 on a CPU")
+    add("--dtype", default="auto", choices=dtypes, help="of both sides. Under auto, TRL has its fastest")
     add("--model", help="use this model in place of every workload's, teachers too")
     add("--max-new-tokens", type=int, metavar="N", help="use this cap in place of every workload's")
     arguments = parser.parse_intermixed_args(argv)
@@ -74,11 +75,18 @@ def _may_be_int16(arguments):
     return arguments.dtype == "auto" and arguments.device == "cpu" and int16.is_faster()
 
 
+def peer_dtypes(asked, device):
+    """Those that may be TRL's fastest, with the likeliest first. Its bfloat16 is mixed precision."""
+    units = ("avx512_bf16", "amx_bf16", "bf16")
+    if (asked, device) == ("auto", "cpu") and any(map(torch.cpu.get_capabilities().get, units)):
+        return ["bfloat16", "float32"]
+    return [pick_dtype(asked, pick_device(device))]
+
+
 def jobs_of(name, run, arguments):
-    """One run of a workload: a job for each of burnish's variants, and one for TRL."""
+    """One run of a workload: a job for each of burnish's variants, and for each of TRL's dtypes."""
     workload = WORKLOADS[name]
     settings = COMMON | workload.settings | {"steps": arguments.steps, "seed": run}
-    dtype = pick_dtype(arguments.dtype, pick_device(arguments.device))
     settings |= {"device": arguments.device, "dtype": arguments.dtype}
     overrides = dict.fromkeys(("model", "teacher"), arguments.model) | {
         "max_new_tokens": arguments.max_new_tokens
@@ -100,7 +108,10 @@ def jobs_of(name, run, arguments):
         for variant, changes in workload.variants.items()
         if "dtype" not in changes or _may_be_int16(arguments)
     ]
-    theirs = [job | {"side": "TRL", "variant": "", "settings": settings | {"dtype": dtype}}]
+    theirs = [
+        job | {"side": "TRL", "variant": dtype, "settings": settings | {"dtype": dtype}}
+        for dtype in peer_dtypes(arguments.dtype, arguments.device)
+    ]
     # The sides take turns to go first, so that a machine that drifts favours neither.
     return theirs + ours if run % 2 else ours + theirs
 

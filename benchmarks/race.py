@@ -3,7 +3,7 @@
 TRL trains for a task's steps at three rates, and on two more seeds at the rate that scored best. The target
 is the median of its three last scores. A run's time is the seconds of training steps until its held-out
 score first reaches the target, interpolated between evaluations. The figure is TRL's median time over
-burnish's. burnish is given the task and nothing else.
+burnish's. burnish is given the task and nothing else. TRL has bfloat16 if the CPU has units for it.
 
 Each run's result is kept in --out, so a race that was stopped goes on where it was.
 """
@@ -16,7 +16,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
 
-from compare import SideFailed, measure
+from compare import SideFailed, measure, peer_dtypes
 from race_tasks import TASKS
 from report import table
 from workloads import SMALL
@@ -136,7 +136,7 @@ class Race:
 
     def _trl(self, variant, settings):
         order = Order(len(self.rows), settings["seed"]).take(settings["steps"] * settings["batch_size"])
-        return self._run(variant, "TRL", settings | {"dtype": "float32"}, order=order)
+        return self._run(variant, "TRL", settings | {"dtype": peer_dtypes("auto", "cpu")[0]}, order=order)
 
     def _weights(self, rate):
         return self.arguments.out.resolve() / f"{self.name}-stand-in-{rate:g}"

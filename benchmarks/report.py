@@ -37,15 +37,23 @@ def mean_of(runs, key, form):
     return "-" if None in values else format(fmean(values), form)
 
 
-def comparison(ours, theirs):
+def ratio(ours, theirs):
     ratios = [per_step(b, "seconds") / per_step(a, "seconds") for a, b in zip(ours, theirs, strict=True)]
     spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" if len(ratios) > 1 else ""
+    return f"{median(ratios):.2f}x{spread}"
+
+
+def comparison(ours, peers):
+    """Against the fastest of `peers`, which holds TRL's runs by dtype. Several get a ratio each."""
+    theirs = min(peers.values(), key=median_seconds)
     both = (ours, theirs)
+    each_ratio = {f"to TRL in {dtype}": ratio(ours, runs) for dtype, runs in peers.items() if len(peers) > 1}
     return {
         "dtype": f"{ours[0]['dtype']} / {theirs[0]['settings']['dtype']}",
         "burnish s/step": f"{median_seconds(ours):.2f}",
         "TRL s/step": f"{median_seconds(theirs):.2f}",
-        "ratio": f"{median(ratios):.2f}x{spread}",
+        "ratio": ratio(ours, theirs),
+        **each_ratio,
         "completion tokens/step": " / ".join(mean_of(runs, "completion_tokens", ".0f") for runs in both),
         "groups tied": " / ".join(mean_of(runs, "tied", ".0%") for runs in both),
         "groups skipped": mean_of(ours, "skipped", ".0%"),
@@ -66,9 +74,9 @@ def breakdown(ours, phases, peak):
     return cells | speeds | {"estimated GB": f"{max(each['estimated_gb'] for each in ours):.1f}"}
 
 
-def table(rows):
+def table(rows, of="workload"):
     header = list(next(iter(rows.values())))
-    lines = [["workload", *header], ["---", *["---:"] * len(header)]]
+    lines = [[of, *header], ["---", *["---:"] * len(header)]]
     lines += [[name, *cells.values()] for name, cells in rows.items()]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -79,12 +87,20 @@ def label(measurement):
 
 def report(measurements):
     """Each measurement of burnish is set against TRL's from the same run. Empty with no such pair."""
-    peers = {(each["workload"], each["run"]): each for each in measurements if each["side"] == "TRL"}
-    paired = [m for m in measurements if m["side"] == "burnish" and (m["workload"], m["run"]) in peers]
-    if not paired:
+    peers = {(m["workload"], m["run"], m["variant"]): m for m in measurements if m["side"] == "TRL"}
+    peer_dtypes = dict.fromkeys(dtype for *_, dtype in peers)
+    paired = [
+        m
+        for m in measurements
+        if m["side"] == "burnish" and all((m["workload"], m["run"], dtype) in peers for dtype in peer_dtypes)
+    ]
+    if not (peers and paired):
         return ""
     ours = {name: [each for each in paired if label(each) == name] for name in map(label, paired)}
-    theirs = {name: [peers[each["workload"], each["run"]] for each in runs] for name, runs in ours.items()}
+    theirs = {
+        name: {dtype: [peers[each["workload"], each["run"], dtype] for each in runs] for dtype in peer_dtypes}
+        for name, runs in ours.items()
+    }
     phases = {phase for each in paired for step in timed(each) for phase in step["phases"]}
     phases = sorted(phases, key=lambda phase: (phase != "generate", phase == "other", phase))
     first, dtypes = paired[0], dict.fromkeys(each["dtype"] for each in paired)

@@ -54,13 +54,22 @@ def test_flops_count_shared_prefixes_once_and_train_only_the_groups_given(load):
     assert flops.training_flops(groups[:1], tokens, sampled=True) == 2 * (3 + 2 + 1)
 
 
-def test_the_ratio_is_the_median_of_each_run_s_own(load):
+def test_the_ratio_is_the_median_of_each_run_s_own_against_trl_s_fastest_dtype(load):
     def runs(*seconds):
         step = {"completion_tokens": 10, "tied": None, "skipped": 0}
         run = {"peak_gb": 1, "dtype": "int16", "settings": {"dtype": "float32"}}
         return [run | {"steps": [step | {"seconds": 99}, step | {"seconds": s}]} for s in seconds]
 
-    assert load("report").comparison(runs(1, 2, 4), runs(9, 4, 12))["ratio"] == "3.00x (2.00-9.00)"
+    peers = {"bfloat16": runs(10, 10, 10), "float32": runs(9, 4, 12)}
+    cells = load("report").comparison(runs(1, 2, 4), peers)
+    assert (cells["ratio"], cells["to TRL in bfloat16"]) == ("3.00x (2.00-9.00)", "5.00x (2.50-10.00)")
+
+
+def test_trl_may_use_bfloat16_where_the_cpu_has_units_for_it(load, monkeypatch):
+    peer_dtypes = load("compare").peer_dtypes
+    for has_units, expected in [(True, ["bfloat16", "float32"]), (False, ["float32"])]:
+        monkeypatch.setattr(torch.cpu, "get_capabilities", {"avx512_bf16": has_units}.copy)
+        assert (peer_dtypes("auto", "cpu"), peer_dtypes("float32", "cpu")) == (expected, ["float32"])
 
 
 def test_a_data_folder_gives_the_rows_and_the_rewards(load, tmp_path, capsys):
