@@ -10,6 +10,12 @@ typedef struct {
     ptrdiff_t row_stride, column_stride;
 } Matrix;
 
+static inline Matrix starting_at(Matrix m, ptrdiff_t row, ptrdiff_t column) {
+    return (Matrix){m.data + row * m.row_stride + column * m.column_stride, m.row_stride, m.column_stride};
+}
+
+static inline Matrix transposed(Matrix m) { return (Matrix){m.data, m.column_stride, m.row_stride}; }
+
 /* c = a @ b, or c += a @ b. No size is 0, c's rows are contiguous, and c overlaps neither operand. */
 typedef struct {
     ptrdiff_t rows, columns, depth;

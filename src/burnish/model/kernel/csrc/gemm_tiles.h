@@ -10,12 +10,6 @@ enum {
     DOT_ROWS = 4,
 };
 
-INLINE Matrix starting_at(Matrix m, ptrdiff_t row, ptrdiff_t column) {
-    return (Matrix){m.data + row * m.row_stride + column * m.column_stride, m.row_stride, m.column_stride};
-}
-
-INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.column_stride, m.row_stride}; }
-
 /* sums += (one column of a) x (one row of b) */
 INLINE void add_outer_product(Vector sums[][PANEL_VECTORS], const float *const a_rows[], ptrdiff_t a_offset,
                               const float *b_row, int height, int vectors) {

@@ -14,17 +14,13 @@ enum {
     SLAB_WORDS = INT16_SLAB / INT16_BLOCK + INT16_SLAB / 2,
 };
 
-INLINE Matrix from(Matrix m, ptrdiff_t row, ptrdiff_t column) {
-    return (Matrix){m.data + row * m.row_stride + column * m.column_stride, m.row_stride, m.column_stride};
-}
-
 /* Every thread of the team runs this and the next with the same arguments. */
 static TARGET void round_slab(Strips by, Words *to, Matrix b, ptrdiff_t depth, ptrdiff_t columns) {
     const ptrdiff_t strips = round_up(ceil_div(columns, INT16_STRIP), omp_get_num_threads());
     const ptrdiff_t width = round_up(ceil_div(columns, strips), INT16_PANEL);
 #pragma omp for schedule(static)
     for (ptrdiff_t j = 0; j < columns; j += width) {
-        const Matrix lines = {from(b, 0, j).data, b.column_stride, b.row_stride};
+        const Matrix lines = transposed(starting_at(b, 0, j));
         by.round(to + j / INT16_PANEL * panel_words(depth), lines, min(width, columns - j), depth);
     }
 }
@@ -43,7 +39,7 @@ static TARGET void multiply_slab(Strips by, Product p, const Words *b) {
             Product part = p;
             part.rows = min(height, p.rows - i), part.columns = min(span, p.columns - start);
             part.c += i * p.c_stride + start;
-            by.round(a, from(p.a, i, 0), part.rows, p.depth);
+            by.round(a, starting_at(p.a, i, 0), part.rows, p.depth);
             by.multiply(part, a, b + start / INT16_PANEL * panel_words(p.depth));
         }
 }
@@ -51,7 +47,7 @@ static TARGET void multiply_slab(Strips by, Product p, const Words *b) {
 TARGET void round_operand(Strips by, Words *to, Matrix b, ptrdiff_t depth, ptrdiff_t columns, int threads) {
 #pragma omp parallel num_threads(threads)
     for (ptrdiff_t k = 0; k < depth; k += INT16_SLAB)
-        round_slab(by, to + panel_words(k) * ceil_div(columns, INT16_PANEL), from(b, k, 0),
+        round_slab(by, to + panel_words(k) * ceil_div(columns, INT16_PANEL), starting_at(b, k, 0),
                    min(INT16_SLAB, depth - k), columns);
 }
 
@@ -63,7 +59,8 @@ TARGET void gemm_int16(Strips by, Product p, const Words *rounded, float *scratc
     for (ptrdiff_t j = 0; j < p.columns; j += width)
         for (ptrdiff_t k = 0; k < p.depth; k += INT16_SLAB) {
             const Product slab = {p.rows, min(width, p.columns - j), min(INT16_SLAB, p.depth - k),
-                                  from(p.a, 0, k), from(p.b, k, j), p.c + j, p.c_stride, p.accumulate || k > 0};
+                                  starting_at(p.a, 0, k), starting_at(p.b, k, j), p.c + j, p.c_stride,
+                                  p.accumulate || k > 0};
             if (!rounded) round_slab(by, (Words *)scratch, slab.b, slab.depth, slab.columns);
             multiply_slab(by, slab, rounded ? rounded + panel_words(k) * panels : (Words *)scratch);
         }

@@ -7,8 +7,6 @@
 
 enum { BLOCKS = INT16_SLAB / INT16_BLOCK, PANELS = INT16_STRIP / INT16_PANEL };
 
-INLINE __mmask16 first(ptrdiff_t count) { return count >= LANES ? 0xFFFF : count > 0 ? (1 << count) - 1 : 0; }
-
 INLINE void measure(Vector x, Vector *squares, Vector *largest) {
     enum { LARGER_MAGNITUDE = 0xB };
     *squares += x * x;
@@ -56,8 +54,8 @@ INLINE void round_along(Words *to, const float *from, ptrdiff_t stride, ptrdiff_
         for (ptrdiff_t start = 0; start < depth; start += INT16_BLOCK) {
             Vector sum = _mm512_maskz_mov_ps(0xFF, _mm512_set1_ps(LEAST_SQUARES / 8)), most = {0};
             for (ptrdiff_t k = start; k < min(start + INT16_BLOCK, depth) && line < lines; k += LANES)
-                measure(_mm512_maskz_loadu_ps(is_whole ? 0xFFFF : first(depth - k), from + line * stride + k), &sum,
-                        &most);
+                measure(_mm512_maskz_loadu_ps(is_whole ? 0xFFFF : first_lanes(depth - k), from + line * stride + k),
+                        &sum, &most);
             squares[start / INT16_BLOCK][line] = sum, largest[start / INT16_BLOCK][line] = most;
         }
     const __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
@@ -71,7 +69,7 @@ INLINE void round_along(Words *to, const float *from, ptrdiff_t stride, ptrdiff_
                 __m512i halves[2];
                 UNROLLED for (int v = 0; v < 2; v++) {
                     const float *at = from + line * stride + k + v * LANES;
-                    const __mmask16 some = is_whole ? 0xFFFF : line < lines ? first(depth - k - v * LANES) : 0;
+                    const __mmask16 some = is_whole ? 0xFFFF : line < lines ? first_lanes(depth - k - v * LANES) : 0;
                     __builtin_prefetch(at + INT16_PANEL * stride, 0, 2);
                     halves[v] = _mm512_cvtps_epi32(_mm512_maskz_loadu_ps(some, at) * scales.of[line]);
                 }
@@ -91,7 +89,7 @@ static TARGET void round_across(Words *to, ptrdiff_t panel, const float *from, p
     Vector squares[PANELS], largest[PANELS] = {0}, scales[PANELS];
     __mmask16 some[PANELS];
     UNROLLED for (int v = 0; v < PANELS; v++)
-        squares[v] = _mm512_set1_ps(LEAST_SQUARES), some[v] = first(lines - v * LANES);
+        squares[v] = _mm512_set1_ps(LEAST_SQUARES), some[v] = first_lanes(lines - v * LANES);
     for (ptrdiff_t k = 0; k < depth; k++)
         UNROLLED for (int v = 0; v < PANELS; v++) {
             if (v * LANES >= lines) break;

@@ -64,7 +64,7 @@ TARGET void multiply_strip_avx512(Product p, const Words *a, const Words *b) {
                 /* A panel past the last repeats the first, and writes no column. */
                 const ptrdiff_t left = p.columns - j - v * LANES;
                 block.b[v] = b + (left > 0 ? v * panel : 0) + panel_words(k);
-                block.columns[v] = left > 0 ? (1 << min(left, LANES)) - 1 : 0;
+                block.columns[v] = first_lanes(left);
             }
             /* The tiles take turns to fetch the panels' next blocks. */
             const Words *next = block.is_last ? b + TILE_PANELS * panel : block.b[0] + 1 + block.pairs;

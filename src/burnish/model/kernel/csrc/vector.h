@@ -19,6 +19,9 @@ INLINE ptrdiff_t min(ptrdiff_t x, ptrdiff_t y) { return x < y ? x : y; }
 INLINE ptrdiff_t ceil_div(ptrdiff_t x, ptrdiff_t y) { return (x + y - 1) / y; }
 INLINE ptrdiff_t round_up(ptrdiff_t x, ptrdiff_t unit) { return ceil_div(x, unit) * unit; }
 
+/* A mask of the first `count` lanes: of none below 0, and of all above LANES. */
+INLINE unsigned first_lanes(ptrdiff_t count) { return count > 0 ? (1u << min(count, LANES)) - 1 : 0; }
+
 INLINE Vector load(const float *from) { return *(const UnalignedVector *)from; }
 
 INLINE void store(float *to, Vector value, bool add) {
