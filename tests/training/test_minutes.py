@@ -13,7 +13,7 @@ import burnish
 from burnish.cli import main
 from burnish.errors import InputError
 from burnish.runlog.run import read_lines
-from burnish.runtime.runtime import Timer
+from burnish.runtime.timer import Timer
 from burnish.training.length import Spent
 from burnish.training.loop import Trainer
 

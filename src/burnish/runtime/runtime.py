@@ -2,11 +2,9 @@
 
 import contextlib
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any, Generic, Self, TypeVar, cast
 
 import torch
@@ -38,6 +36,7 @@ from burnish.runtime.inputs import renderer_for
 from burnish.runtime.memory import CPU_TOKENS, GB, Footprint
 from burnish.runtime.models import Models
 from burnish.runtime.sharing import Interruptible, Sharing
+from burnish.runtime.timer import Timer
 from burnish.seeding import seeded
 
 log = logging.getLogger("burnish")
@@ -48,36 +47,6 @@ T = TypeVar("T")
 SMALLEST_BUDGET = 32
 # A pass without gradients holds one layer's activations, and each reads or widens all the weights.
 FORWARD_ONLY_FACTOR = 4
-
-
-class Timer:
-    """Splits time into phases that never overlap, so that they sum to the whole."""
-
-    def __init__(self) -> None:
-        self._seconds = defaultdict[str, float](float)
-        self._phase = "other"
-        self._since = perf_counter()
-
-    @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """An enclosing phase is paused meanwhile."""
-        outer = self._switch(name)
-        try:
-            yield
-        finally:
-            self._switch(outer)
-
-    def lap(self) -> dict[str, float]:
-        """The seconds in each phase since the last lap."""
-        self._switch(self._phase)
-        seconds, self._seconds = dict(self._seconds), defaultdict(float)
-        return seconds
-
-    def _switch(self, name: str) -> str:
-        now, previous = perf_counter(), self._phase
-        self._seconds[previous] += now - self._since
-        self._phase, self._since = name, now
-        return previous
 
 
 class Runtime(Generic[S]):
