@@ -17,9 +17,9 @@ typedef struct {
 } Block;
 
 /* `rows` lines of a block of a, from `row`. A panel of a ends in zeros, so they may pass p's last.
- * It fetches a word of `ahead` for each pair. The last block's sums go to c. */
+ * For each pair it fetches a word of `ahead`, and of the next panel if it `is_alone`. The last block's sums go to c. */
 INLINE void multiply_tile(const Product *p, const Block *block, Words (*sums)[TILE_PANELS], const Words *a, size_t row,
-                          int rows, const Words *ahead) {
+                          int rows, const Words *ahead, bool is_alone) {
     const float *steps = a->of + row % INT16_PANEL;
     const int wanted = block->is_last ? min(rows, p->rows - row) : 0;
     float *c = block->c + row * p->c_stride;
@@ -30,6 +30,7 @@ INLINE void multiply_tile(const Product *p, const Block *block, Words (*sums)[TI
     _Pragma("GCC unroll 2") for (ptrdiff_t k = 1; k <= block->pairs; k++) {
         Vector y[TILE_PANELS];
         prefetch(ahead[k].of);
+        if (is_alone) prefetch(ahead[k + panel_words(p->depth)].of);
         UNROLLED for (int v = 0; v < TILE_PANELS; v++) y[v] = load(block->b[v][k].of);
         UNROLLED for (int r = 0; r < rows; r++) {
             const Vector x = _mm512_set1_ps(steps[k * INT16_PANEL + r]);
@@ -71,8 +72,9 @@ TARGET void multiply_strip_avx512(Product p, const Words *a, const Words *b) {
             for (size_t i = 0; i < (size_t)p.rows; i += TILE_ROWS) {
                 const Words *lines = a + i / INT16_PANEL * panel + panel_words(k);
                 const Words *ahead = next + i / TILE_ROWS % TILE_PANELS * panel;
-                if (p.rows - i > TILE_ROWS / 2) multiply_tile(&p, &block, sums, lines, i, TILE_ROWS, ahead);
-                else multiply_tile(&p, &block, sums, lines, i, TILE_ROWS / 2, ahead);
+                if (p.rows - i <= TILE_ROWS / 2) multiply_tile(&p, &block, sums, lines, i, TILE_ROWS / 2, ahead, !i);
+                else if (p.rows <= TILE_ROWS) multiply_tile(&p, &block, sums, lines, i, TILE_ROWS, ahead, true);
+                else multiply_tile(&p, &block, sums, lines, i, TILE_ROWS, ahead, false);
             }
         }
 }
