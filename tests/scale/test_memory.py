@@ -15,11 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
 
 import burnish
 from burnish.methods.grpo import GRPOMethod
-from burnish.model import family
+from burnish.model import family, heap
+from burnish.model.device import is_out_of_memory
 from burnish.model.size import Size
 from burnish.rollout import Engine
 from burnish.runtime.fitting import shortfall
 from burnish.runtime.memory import GB, Footprint
+from burnish.training import launch
 from burnish.training.optimizer import Optimizer
 
 
@@ -85,6 +87,30 @@ def test_a_dry_run_gives_the_estimate_and_loads_nothing_that_cannot_fit(tiny_mod
         pytest.raises(burnish.BurnishError, match=r"needs about 0.\d GB a process, and there are 0.1 GB"),
     ):
         grpo(tiny_model, tmp_path / "run", dry_run=True)
+
+
+def test_memory_is_touched_ahead_only_for_an_ordinary_step_that_will_be_made(tiny_model, tmp_path):
+    with patch.object(launch, "touch_ahead") as touch:
+        grpo(tiny_model, tmp_path / "dry", dry_run=True)
+        assert not touch.called
+        for budget in (512, 10**9):
+            grpo(
+                tiny_model,
+                tmp_path / str(budget),
+                steps=1,
+                token_budget=budget,
+                max_new_tokens=99,
+                stop=["a"],
+            )
+    (ordinary,), (high,) = (call.args for call in touch.call_args_list)
+    assert ordinary == high > 12 * Size.of(tiny_model, False).parameters
+
+
+def test_memory_that_cannot_be_had_is_left_to_the_step_to_deal_with():
+    heap.touch_ahead(2**60)
+    with pytest.raises((RuntimeError, MemoryError)) as caught:
+        heap.empty_outside(2**30, 2**30, torch.uint8, is_sparse=True)
+    assert is_out_of_memory(caught.value)
 
 
 def test_a_dry_run_plans_for_a_gpu_that_is_not_here_from_the_config_alone(tmp_path, capsys):

@@ -35,14 +35,21 @@ def drop_pages(tensor: Tensor) -> None:
         libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), MADV_DONTNEED)
 
 
-def empty_outside(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+def empty_outside(rows: int, columns: int, dtype: torch.dtype, *, is_sparse: bool = False) -> Tensor:
     """In pages of its own. glibc does not put an aligned block in a hole of just its size, so a large
-    temporary that is made again and again can leave a new hole each time."""
+    temporary that is made again and again can leave a new hole each time.
+
+    One that `is_sparse` may never be written to its end, so its pages are small.
+    """
     if not _glibc():
         return torch.empty(rows, columns, dtype=dtype)
-    pages = mmap.mmap(-1, rows * columns * dtype.itemsize, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        pages.madvise(MADV_HUGEPAGE)
+    try:
+        pages = mmap.mmap(-1, rows * columns * dtype.itemsize, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError from error
+    if not is_sparse:
+        with contextlib.suppress(OSError):
+            pages.madvise(MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(rows, columns)
 
 
@@ -78,3 +85,13 @@ def use_huge_pages(weights: Iterable[Tensor], bytes_to_come: int) -> None:
     if block := libc.malloc(ctypes.c_size_t(bytes_to_come)):
         advise(block, block + bytes_to_come, MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))
+
+
+def touch_ahead(size: int) -> None:
+    """Has each thread fault in its own share of the heap's next bytes.
+
+    Amid a step the threads come to a huge page together, and all but one wait for it.
+    """
+    if _glibc():
+        with contextlib.suppress(RuntimeError):  # It is a step that deals with a lack of memory.
+            torch.zeros(size, dtype=torch.uint8, device="cpu")

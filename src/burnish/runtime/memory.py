@@ -163,6 +163,11 @@ class Footprint:
         phases = (sum(self.training().values()), sum(self.sampling().values()))
         return sum(self.standing().values()) + max(phases)
 
+    def soon_needed(self) -> float:
+        """What an ordinary step on a CPU adds to the loaded models. A high cap or budget may go unused."""
+        ordinary = replace(self, token_budget=min(self.token_budget, CPU_TOKENS), longest=0)
+        return self.standing()["optimiser"] + self._rounded_copy + sum(ordinary.training().values())
+
     def fits(self) -> bool:
         return self.peak() <= self.total
 

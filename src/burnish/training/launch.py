@@ -24,7 +24,7 @@ from burnish.distributed import processes
 from burnish.errors import BurnishError, InputError
 from burnish.groups import Group
 from burnish.model.device import tensor_dtype
-from burnish.model.heap import keep_freed_memory, return_freed_memory, use_huge_pages
+from burnish.model.heap import keep_freed_memory, return_freed_memory, touch_ahead, use_huge_pages
 from burnish.model.locating import keep_to_cache
 from burnish.runlog.lock import locked
 from burnish.runlog.run import MODELS, Run, config_path, require_unused
@@ -222,5 +222,7 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
         if (footprint := job.footprint).on_cpu and footprint.shards == 1:
             weights = (weight for each in models.backbones for weight in each.body.parameters())
             use_huge_pages(weights, int(min(footprint.peak(), footprint.total) - RUNTIME))
+            if not (problem or settings.dry_run):
+                touch_ahead(int(footprint.soon_needed()))
         yield models
     return_freed_memory()

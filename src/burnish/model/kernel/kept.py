@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from burnish.model.heap import empty_outside
 from burnish.model.kernel import cpu
 
 
@@ -17,7 +18,7 @@ class KeptRows:
 
     def __init__(self, slots: int, size: int, in_int16: bool) -> None:
         self.size = size
-        self._memory = torch.empty(slots, row_bytes(size, in_int16), dtype=torch.uint8, device="cpu")
+        self._memory = empty_outside(slots, row_bytes(size, in_int16), torch.uint8, is_sparse=True)
         self._copy = cpu.native.copy_rounded_rows if in_int16 else cpu.native.copy_rows
 
     def copy(self, rows: Tensor, slots: NDArray[np.int32], *, scatter: bool) -> None:
