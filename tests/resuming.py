@@ -22,7 +22,7 @@ def jobs(model):
     pairs = common | {"data": PAIRS[:5], "eval": PAIRS[5:]}
     return {
         "grpo": (burnish.GRPO, online | {"kl_coef": 0.1, "passes": 2, "minibatches": 2, "log_every": 2}),
-        "grpo-lora": (burnish.GRPO, online | {"kl_coef": 0.1, "lora_rank": 2, "resample": 1}),
+        "grpo-lora": (burnish.GRPO, online | {"kl_coef": 0.1, "lora_rank": 2, "resample": 1, "lr_boost": 9}),
         "grpo-tools": (
             burnish.GRPO,
             online | tool_job(f"{model}-caller") | {"env": f"{TOOLS}:Echo", "lr": 1e-4},

@@ -1,5 +1,6 @@
 """A run stays the run that it was, whatever happens to the files around it."""
 
+import itertools
 import json
 import shutil
 import tomllib
@@ -175,7 +176,7 @@ def test_a_runs_config_as_a_recipe_works_out_again_what_was_not_given(tiny_model
 
 
 def test_a_resumed_run_keeps_the_rate_that_it_worked_out(tiny_model, tmp_path, monkeypatch):
-    run = small(tiny_model, tmp_path, lr=None)
+    run = small(tiny_model, tmp_path, lr=None, lr_boost=1)
     monkeypatch.setattr(GRPOMethod, "default_lr", 0.5)
     rates = [row["learning_rate"] for row in training_rows(burnish.resume(run, steps=2))]
     assert rates == pytest.approx([3e-5, 3e-5 * 0.8**0.5])
@@ -184,16 +185,36 @@ def test_a_resumed_run_keeps_the_rate_that_it_worked_out(tiny_model, tmp_path, m
 @pytest.mark.parametrize(
     ("given", "settled"),
     [
-        ({}, (3e-5, "settling", 0.5)),
-        ({"adam_beta1": 0.9}, (3e-5, "settling", 0.9)),
-        ({"lr": 2e-5}, (2e-5, "constant", 0.9)),
-        ({"lr_schedule": "constant"}, (1e-5, "constant", 0.9)),
-        ({"lora_rank": 2}, (1e-4, "constant", 0.9)),
+        ({}, (3e-5, "settling", 0.5, 3)),
+        ({"adam_beta1": 0.9, "lr_boost": 1}, (3e-5, "settling", 0.9, 1)),
+        ({"lr": 2e-5}, (2e-5, "constant", 0.9, 1)),
+        ({"lr_schedule": "constant"}, (1e-5, "constant", 0.9, 1)),
+        ({"lora_rank": 2}, (1e-4, "constant", 0.9, 1)),
     ],
 )
 def test_only_a_run_with_no_rate_of_its_own_starts_quickly(given, settled, tiny_model, tmp_path):
     small(tiny_model, tmp_path, **{"lr": None} | given)
-    assert tuple(map(config_of(tmp_path).get, ("lr", "lr_schedule", "adam_beta1"))) == settled
+    assert tuple(map(config_of(tmp_path).get, ("lr", "lr_schedule", "adam_beta1", "lr_boost"))) == settled
+
+
+@pytest.mark.parametrize(("temperature", "most"), [(1, 9), (1, 2), (0.002, 9)])
+def test_a_boosted_rate_follows_the_least_entropy_so_far(temperature, most, tiny_model, tmp_path):
+    given = {"lr": 1e-3, "lr_boost": most, "temperature": temperature, "steps": 3}
+    rows = training_rows(burnish.resume(small(tiny_model, tmp_path, **given), steps=8))
+    entropies = [row["entropy"] for row in rows]
+    least = list(itertools.accumulate(entropies, min))
+    assert least != entropies and (least[-1] < 1 if temperature < 1 else 2 < least[-1] < least[0] < 9)
+    assert [row["learning_rate"] for row in rows] == pytest.approx(
+        [1e-3 * min(max(e, 1), most) for e in least]
+    )
+
+
+def test_a_boost_reaches_the_weights(tiny_model, tmp_path):
+    boosted = small(tiny_model, tmp_path / "boosted", lr=1e-3, lr_boost=2)
+    doubled = small(tiny_model, tmp_path / "doubled", lr=2e-3)
+    plain = small(tiny_model, tmp_path / "plain", lr=1e-3)
+    weights = [(run.final / "model.safetensors").read_bytes() for run in (boosted, doubled, plain)]
+    assert weights[0] == weights[1] != weights[2]
 
 
 def test_a_settling_rate_reaches_a_third_after_32_steps_however_long_the_run():

@@ -32,6 +32,9 @@ class GRPO(PolicyGradientSettings):
     step_tokens: int = option(
         0, "Optimisation", "Take fewer rows where a batch would train more tokens than this.", ge=0
     )
+    lr_boost: float = option(
+        1.0, "Optimisation", "Multiply the rate by the samples' entropy in nats, from 1 up to this.", ge=1
+    )
 
     # The defaults below are never used: the preset fills in whichever are not given.
     advantage_scale: Literal["group", "batch", "none"] = option(

@@ -28,7 +28,7 @@ BUDGETS = ("token_budget", "cache_gb", "replay_gb")
 SETTLED = (
     *("steps", "lr", "lr_schedule", "adam_beta1", "eval_every", "best", "lora_rank", "lora_alpha"),
     *("router_coef", "max_new_tokens", "desirable_weight", "undesirable_weight", "device", "dtype", *BUDGETS),
-    *("batch_size", "step_tokens"),
+    *("batch_size", "step_tokens", "lr_boost"),
 )
 """What a run works out at its start, from its model, its data and the machine."""
 

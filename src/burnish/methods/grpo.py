@@ -14,7 +14,8 @@ from burnish.methods.base.policy_gradient import PolicyGradientMethod
 from burnish.methods.objectives import clipped_surrogate, clipped_weight, kl_estimate
 
 STEP_TOKENS, FEWEST_ROWS = 2048, 2
-TOKENS_A_ROW = "tokens_a_row"
+LR_BOOST = 3.0
+TOKENS_A_ROW, LEAST_ENTROPY = "tokens_a_row", "least_entropy"
 
 
 class GRPOMethod(PolicyGradientMethod[GRPO]):
@@ -24,12 +25,17 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
 
     def quick_start(self) -> dict[str, Any]:
         settings = self.settings
-        start: dict[str, Any] = {"lr_schedule": "settling", "adam_beta1": 0.5}
+        start: dict[str, Any] = {"lr_schedule": "settling", "adam_beta1": 0.5, "lr_boost": LR_BOOST}
         is_free = settings.minutes and "batch_size" not in settings.model_fields_set
         # A CPU's time follows the tokens, where a GPU samples a few rows no sooner than many.
         if is_free and settings.device == "cpu":
             start["step_tokens"] = STEP_TOKENS
         return start
+
+    @property
+    def lr_boost(self) -> float:
+        """A step changes a policy that is sure of its tokens more than one that spreads over many."""
+        return min(max(float(self.memory.get(LEAST_ENTROPY, 1)), 1), self.settings.lr_boost)
 
     def gather(self, draw: Callable[..., list[Group]]) -> list[Group]:
         groups = self._within_step_tokens(draw) if self.settings.step_tokens else self.roll_out(draw())
@@ -42,6 +48,8 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
             if count <= 0 or not (more := draw(count)):
                 break
             groups = sorted(groups + self.roll_out(more), key=self._carries_signal, reverse=True)
+        if self.settings.lr_boost > 1:
+            self._note_entropy(groups)
         return self.collect(groups[: max(wanted, sum(map(self._carries_signal, groups)))])
 
     def collect(self, groups: list[Group]) -> list[Group]:
@@ -107,6 +115,13 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
         mean = (expected + seen) / 2 if TOKENS_A_ROW in self.memory else seen
         self.memory[TOKENS_A_ROW] = torch.tensor(mean, dtype=torch.float64, device="cpu")
         return groups
+
+    def _note_entropy(self, groups: list[Group]) -> None:
+        """Only the least counts. Steps that are too large raise the entropy, and must not grow with it."""
+        if completions := completions_of(groups):
+            mean = sum(float(each["entropy"].sum()) for each in completions) / sum(map(len, completions))
+            least = min(mean, float(self.memory.get(LEAST_ENTROPY, math.inf)))
+            self.memory[LEAST_ENTROPY] = torch.tensor(least, dtype=torch.float64, device="cpu")
 
     def _record_clipping(self, batch: Batch, ratio: Tensor, advantage: Tensor) -> None:
         below = (ratio < 1 - self.settings.clip_low) & (advantage < 0)

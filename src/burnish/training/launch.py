@@ -203,6 +203,10 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
             "Learning rate %g%s, for %s of a model with %s parameters. --lr sets another.",
             *(settings.lr, falls, kind, size),
         )
+    if isinstance(settings, GRPO) and settings.lr_boost > 1:
+        log.info(
+            "Where answers vary widely, the rate is raised up to %g times (--lr-boost).", settings.lr_boost
+        )
     if isinstance(settings, GRPO) and settings.step_tokens:
         log.info(
             "With long answers, a step takes only enough rows to train about %d tokens (--step-tokens).",

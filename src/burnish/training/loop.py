@@ -234,9 +234,8 @@ class Trainer:
         self.runtime.rounds_alike = self.models.is_compared and not self.progress.steps_with_gradient
 
     def _lr_factor(self, steps_done: int) -> float:
-        return lr_factor(
-            self.settings.lr_schedule, steps_done, self.settings.warmup_steps, self.state.max_steps
-        )
+        schedule, warmup_steps = self.settings.lr_schedule, self.settings.warmup_steps
+        return self.method.lr_boost * lr_factor(schedule, steps_done, warmup_steps, self.state.max_steps)
 
     def _log(self) -> None:
         figures = self.runtime.metrics.result()

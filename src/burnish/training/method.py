@@ -82,6 +82,11 @@ class Method(ABC, Generic[S]):
         """The defaults of a run on all weights that is given neither a rate nor a schedule."""
         return {}
 
+    @property
+    def lr_boost(self) -> float:
+        """What the schedule's rate is multiplied by, for the groups that were gathered last."""
+        return 1.0
+
     def load(self, models: Models) -> None:
         self.policy = self.runtime.model = models.policy()
         if self.needs.reference:
