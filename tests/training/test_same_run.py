@@ -187,6 +187,7 @@ def test_a_resumed_run_keeps_the_rate_that_it_worked_out(tiny_model, tmp_path, m
     [
         ({}, (3e-5, "settling", 0.5, 3)),
         ({"adam_beta1": 0.9, "lr_boost": 1}, (3e-5, "settling", 0.9, 1)),
+        ({"temperature": 1.3}, (3e-5, "settling", 0.5, 1)),
         ({"lr": 2e-5}, (2e-5, "constant", 0.9, 1)),
         ({"lr_schedule": "constant"}, (1e-5, "constant", 0.9, 1)),
         ({"lora_rank": 2}, (1e-4, "constant", 0.9, 1)),

@@ -25,7 +25,10 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
 
     def quick_start(self) -> dict[str, Any]:
         settings = self.settings
-        start: dict[str, Any] = {"lr_schedule": "settling", "adam_beta1": 0.5, "lr_boost": LR_BOOST}
+        start: dict[str, Any] = {"lr_schedule": "settling", "adam_beta1": 0.5}
+        # Above that, entropy comes of samples that have slid into babble, where a large step can keep them.
+        if settings.temperature <= 1:
+            start["lr_boost"] = LR_BOOST
         is_free = settings.minutes and "batch_size" not in settings.model_fields_set
         # A CPU's time follows the tokens, where a GPU samples a few rows no sooner than many.
         if is_free and settings.device == "cpu":
