@@ -15,6 +15,10 @@ class PolicyGradientSettings(OnlineSettings):
         None, "Objective", "Steps after which the KL's reference is moved to the policy.", gt=0
     )
 
+    @property
+    def moves_reference(self) -> bool:
+        return bool(self.reference_every)
+
     @model_validator(mode="after")
     def _has_a_reference(self) -> Self:
         if self.reference_every and not self.kl_coef:

@@ -1,5 +1,6 @@
 """The settings that every method has."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, Self
@@ -122,6 +123,13 @@ class Settings(BaseModel):
             raise InputError(explain(error, type(self).model_fields)) from None
         # What `defaults_for` filled in was not given, and must follow the settings that it came from.
         self.__pydantic_fields_set__.intersection_update(name for name in values if values[name] is not None)
+
+    @property
+    def moves_reference(self) -> bool:
+        return False
+
+    def batches_in(self, rows: int) -> int:
+        return math.ceil(rows / self.batch_size)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Changed settings are checked, and whatever was not given is worked out again."""

@@ -98,7 +98,7 @@ class Footprint:
             in_int16=settings.dtype == "int16",
             is_fused=has_c_kernel or pieces.is_offered(device),
             samples=isinstance(settings, OnlineSettings) or rewards is not None,
-            moves_reference=bool(getattr(settings, "reference_every", None)),
+            moves_reference=settings.moves_reference,
             **use,
         ).with_budgets()
         footprint = replace(footprint, cache_gb=settings.cache_gb or footprint.cache_gb)

@@ -89,7 +89,7 @@ class Models:
     def reference(self) -> LanguageModel:
         """The policy as it was before the first step. Under LoRA it shares the policy's weights."""
         name, self.is_compared = self._settings.model, True
-        if getattr(self._settings, "reference_every", None):
+        if self._settings.moves_reference:
             return self._policy.within(lambda: self.moving_reference.in_place())
         # Its weights are rounded just as the policy's are, so that the two agree exactly at the start.
         dtype = self._compute_dtype if self._is_sharded else torch.float32

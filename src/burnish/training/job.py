@@ -149,7 +149,7 @@ def _footprint(method: Method[Any], encoder: Encoder, dtype_is_open: bool) -> Fo
 
 
 def _settle(settings: Settings, method: Method[Any], rows: int) -> dict[str, Any]:
-    steps = settings.steps or math.ceil((settings.epochs or 1) * math.ceil(rows / settings.batch_size))
+    steps = settings.steps or math.ceil((settings.epochs or 1) * settings.batches_in(rows))
     if settings.minutes:
         steps = max(steps, FEWEST_EVALUATED_STEPS)  # Only until a step has been timed.
     else:

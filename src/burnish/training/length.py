@@ -55,7 +55,7 @@ def planned_steps(job: Job, done: int, spent: Spent) -> int:
 def planned_epochs(job: Job, done: int, steps: int, spent: Spent) -> int:
     """The passes over the data that those steps begin. A step may draw more or fewer rows than a batch."""
     rows, drawn = len(job.train), spent.rows_drawn
-    steps_an_epoch = math.ceil(rows * done / drawn if drawn else rows / job.settings.batch_size)
+    steps_an_epoch = math.ceil(rows * done / drawn) if drawn else job.settings.batches_in(rows)
     return math.ceil(max(steps / steps_an_epoch, drawn / rows))
 
 
@@ -64,7 +64,7 @@ def rows_left(job: Job, drawn: int) -> float:
     settings, rows = job.settings, len(job.train)
     if settings.minutes or "steps" in settings.model_fields_set:
         return math.inf
-    epochs, batches = divmod(job.steps, math.ceil(rows / settings.batch_size))
+    epochs, batches = divmod(job.steps, settings.batches_in(rows))
     return max(epochs * rows + batches * settings.batch_size - drawn, 0)
 
 

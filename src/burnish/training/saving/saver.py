@@ -46,7 +46,7 @@ class Saver:
             self._models.save_others(folder)
             checkpoint = Checkpoint(folder, self._state, progress)
             tensors = {"optimizer": self._optimizer.state(), "method": memory}
-            if getattr(self._runtime.settings, "reference_every", None):
+            if self._runtime.settings.moves_reference:
                 tensors["reference"] = self._models.moving_reference.weights
             checkpoint.write(logbook.config, **tensors)
         self.saved_step, self._saved_at = step, time.monotonic()
