@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -196,6 +197,13 @@ def test_a_resumed_run_keeps_the_rate_that_it_worked_out(tiny_model, tmp_path, m
 def test_only_a_run_with_no_rate_of_its_own_starts_quickly(given, settled, tiny_model, tmp_path):
     small(tiny_model, tmp_path, **{"lr": None} | given)
     assert tuple(map(config_of(tmp_path).get, ("lr", "lr_schedule", "adam_beta1", "lr_boost"))) == settled
+
+
+def test_episodes_get_no_boost_by_default():
+    given = {"model": "m", "data": "d", "out": "o", "reward": "exact"}
+    for more, boost in (({}, 3), ({"tool": "tools.py:add"}, None), ({"env": "games.py:Game"}, None)):
+        method = SimpleNamespace(settings=burnish.GRPO(**given | more))
+        assert GRPOMethod.quick_start(method).get("lr_boost") == boost
 
 
 @pytest.mark.parametrize(("temperature", "most"), [(1, 9), (1, 2), (0.002, 9)])

@@ -27,7 +27,8 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
         settings = self.settings
         start: dict[str, Any] = {"lr_schedule": "settling", "adam_beta1": 0.5}
         # Above that, entropy comes of samples that have slid into babble, where a large step can keep them.
-        if settings.temperature <= 1:
+        # In a game, large steps settle on a strategy before the better ones have been tried.
+        if settings.temperature <= 1 and not settings.has_episodes:
             start["lr_boost"] = LR_BOOST
         is_free = settings.minutes and "batch_size" not in settings.model_fields_set
         # A CPU's time follows the tokens, where a GPU samples a few rows no sooner than many.
