@@ -26,7 +26,7 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
     def quick_start(self) -> dict[str, Any]:
         settings = self.settings
         start: dict[str, Any] = {"lr_schedule": "settling", "adam_beta1": 0.5}
-        # Above that, entropy comes of samples that have slid into babble, where a large step can keep them.
+        # At a high temperature, entropy comes of babble, in which large steps can keep a policy.
         # In a game, large steps settle on a strategy before the better ones have been tried.
         if settings.temperature <= 1 and not settings.has_episodes:
             start["lr_boost"] = LR_BOOST
