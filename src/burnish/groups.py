@@ -90,6 +90,11 @@ def completions_of(groups: list[Group]) -> list[Completion]:
     return [completion for group in groups for completion in group.completions]
 
 
+def summed_entropy(completions: list[Completion]) -> float:
+    """Over their tokens, as the sampler measured it."""
+    return sum(float(each["entropy"].sum()) for each in completions)
+
+
 def all_equal(rewards: Sequence[float]) -> bool:
     """Equal up to float32 rounding, which dividing by the spread would blow up into a signal."""
     return math.isclose(min(rewards, default=0), max(rewards, default=0), rel_tol=2.5e-7, abs_tol=1e-9)

@@ -1,5 +1,6 @@
 """GRPO's gradients against a formula that takes one sequence at a time through stock transformers."""
 
+import random
 import statistics
 from collections import Counter
 
@@ -11,6 +12,9 @@ from tiny import END, tiny_tokenizer
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import burnish
+from burnish.groups import Completion, Group, rewards_of
+from burnish.methods import step_size
+from burnish.methods.advantages import assign_group_advantages
 from burnish.model import replay
 from burnish.model.kernel import cpu
 
@@ -204,19 +208,23 @@ def test_resampling_draws_only_what_it_lacks_and_trains_every_useful_group(model
 
 
 @pytest.mark.parametrize(
-    ("rewards", "changes", "rows"),
+    ("rewards", "tokens", "changes", "rows"),
     [
-        (MIXED, {"step_tokens": 12}, [3, 3]),
-        (MIXED, {"step_tokens": 1}, [2, 2]),
-        (MIXED, {"step_tokens": 1, "minibatches": 13}, [4, 4]),
-        (MIXED, {"step_tokens": 999}, [8, 8]),
-        (FLAT, {"step_tokens": 12}, [8, 8]),
-        (FLAT, {"step_tokens": 12, "skip_flat_groups": False}, [8, 8]),
+        (MIXED, 12, {}, [3, 3]),
+        (MIXED, 1, {}, [2, 2]),
+        (MIXED, 1, {"minibatches": 13}, [4, 4]),
+        (MIXED, 1, {"batch_size": 1}, [1, 1]),
+        (MIXED, 999, {}, [8, 8]),
+        (FLAT, 12, {}, [8, 8]),
+        (FLAT, 12, {"skip_flat_groups": False}, [8, 8]),
     ],
 )
-def test_a_step_takes_the_rows_that_bring_its_tokens(model, rewards, changes, rows):
-    table = [rewards] * 16
-    trace = run(model, table, batch_size=8, max_new_tokens=1, steps=2, lr=1e-3, **changes)
+def test_an_adapting_step_takes_the_rows_that_bring_its_tokens(
+    model, rewards, tokens, changes, rows, monkeypatch
+):
+    monkeypatch.setattr(step_size, "STEP_TOKENS", tokens)
+    table, given = [rewards] * 16, {"batch_size": 16, "adapt_batch": True} | changes
+    trace = run(model, table, max_new_tokens=1, steps=2, lr=1e-3, **given)
     assert [len(step.sampled) // 4 for step in trace.steps] == rows
     assert all(sum(len(each.sequences) for each in step.updates) == len(step.sampled) for step in trace.steps)
     if rewards is MIXED and "minibatches" not in changes:
@@ -224,8 +232,55 @@ def test_a_step_takes_the_rows_that_bring_its_tokens(model, rewards, changes, ro
 
 
 def test_a_cap_far_above_the_answers_does_not_shrink_a_step(model):
-    (step,) = run(model, [MIXED] * 8, max_new_tokens=200, stop=list("abcdefghij"), step_tokens=1600).steps
+    given = {"batch_size": 16, "adapt_batch": True, "max_new_tokens": 200, "stop": list("abcdefghij")}
+    (step,) = run(model, [MIXED] * 8, **given).steps
     assert len(step.updates[0].sequences) == 32
+
+
+def test_adapting_steps_grow_from_half_a_batch_to_four_and_the_rate_with_their_root(model, monkeypatch):
+    monkeypatch.setattr(step_size, "GROWTH_STEPS", 2)
+    table = [[0.0, 1.0]] * 80
+    steps = run(model, table, batch_size=4, adapt_batch=True, max_new_tokens=1, steps=9, lr=1e-4).steps
+    rows = [len(step.sampled) // 2 for step in steps]
+    assert rows == [2, 2, 3, 4, 6, 8, 12, 16, 16]
+    rates = [1e-4 * max(each / 4, 1) ** 0.5 for each in rows]
+    assert [step.log["learning_rate"] for step in steps] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("changes", [{}, {"preset": "dr_grpo"}, {"preset": "grpo", "kl_coef": 0.3}])
+def test_oversampling_trains_those_that_stand_out_against_all_of_their_group(model, changes, monkeypatch):
+    monkeypatch.setattr("burnish.config.grpo.SHORT_TOKENS", 0)
+    table = [[0.0, 0.0, 1.0, 0.0], [1.0, 0.0, 1.0, 1.0], [0.0, 1.0, 1.0, 0.0], [0.4, 0.0, 0.6, 1.0], FLAT]
+    standing_out = [[2], [1], [0, 1, 2, 3], [1, 3], [0, 1, 2, 3]]
+    trace = run(model, table, group_size=2, oversample=2, steps=2, **changes)
+    for step in trace.steps:
+        trained = [[each.number for each in step.updates[0].sequences if each.row == row] for row in range(5)]
+        assert trained == standing_out and len(step.samples) == 20
+        assert step.log["completions/dropped_ratio"] == pytest.approx(8 / 20)
+        assert step.log["learning_rate"] == pytest.approx(0.01 * 2**0.5)
+    assert_follows_the_formula(trace, table)
+
+
+def test_answers_that_turn_out_short_are_all_trained_and_no_longer_oversampled(model):
+    given = {"group_size": 2, "oversample": 2, "max_new_tokens": 200, "stop": list("abcdefghij")}
+    steps = run(model, [[0.0, 1.0, 0.0, 0.0]] * 2, steps=2, **given).steps
+    assert [(len(step.sampled), len(step.updates[0].sequences)) for step in steps] == [(8, 8), (4, 4)]
+    assert [(step.log["learning_rate"], step.log["completions/dropped_ratio"]) for step in steps] == [
+        (0.01, 0)
+    ] * 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_with_two_rewards_the_rarer_one_stands_out_and_any_group_keeps_some(seed):
+    rng = random.Random(seed)
+    for size in range(2, 33):
+        for rewards in ([rng.random() < 0.3 for _ in range(size)], [rng.gauss() for _ in range(size)]):
+            group = Group([0], [Completion([1], reward=float(each)) for each in rewards])
+            assign_group_advantages([group], rng.choice(["group", "batch", "none"]))
+            kept, counts = Counter(rewards_of([step_size.standing_out(group)])), Counter(rewards)
+            assert kept and all(count == counts[reward] for reward, count in kept.items())
+            if len(counts) == 2:
+                assert min(counts, key=counts.get) in kept
 
 
 def test_with_a_reference_and_nothing_to_learn_the_gradient_stays_exactly_zero(model):

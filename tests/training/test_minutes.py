@@ -153,23 +153,29 @@ def test_it_is_refused_beside_another_length(tiny_model, tmp_path, given, messag
 
 
 @pytest.mark.parametrize(
-    ("given", "tokens"),
+    ("given", "settled"),
     [
-        ({}, 2048),
-        ({"step_tokens": 0}, 0),
-        ({"batch_size": 8}, 0),
-        ({"lr": 1e-5}, 0),
-        ({"minutes": None, "steps": 1}, 0),
+        ({}, (True, 2)),
+        ({"adapt_batch": False, "oversample": 1}, (False, 1)),
+        ({"batch_size": 8}, (False, 2)),
+        ({"preset": "dapo"}, (True, 1)),
+        ({"normaliser": "token"}, (True, 1)),
+        ({"group_size": 8}, (True, 1)),
+        ({"kl_coef": 0.1}, (True, 1)),
+        ({"passes": 2}, (True, 1)),
+        ({"max_new_tokens": 32}, (True, 1)),
+        ({"lr": 1e-5}, (False, 1)),
+        ({"minutes": None, "steps": 1}, (False, 1)),
     ],
 )
-def test_only_a_run_that_is_left_free_sizes_its_steps_by_tokens(given, tokens, tiny_model, tmp_path, clock):
+def test_only_a_run_that_is_left_free_sizes_its_own_steps(given, settled, tiny_model, tmp_path, clock):
     clock(lambda _: 100.0)
-    job = {"model": tiny_model, "data": PROMPTS, "reward": "regex:a", "max_new_tokens": 2, "device": "cpu"}
+    job = {"model": tiny_model, "data": PROMPTS, "reward": "regex:a", "max_new_tokens": 33, "device": "cpu"}
     run = burnish.train(burnish.GRPO(**job | {"minutes": 1} | given, out=tmp_path / "run"))
-    assert config_of(run)["step_tokens"] == tokens
+    assert (config_of(run)["adapt_batch"], config_of(run)["oversample"]) == settled
 
 
-def test_steps_that_are_sized_by_tokens_are_resumed_and_repeated_bit_for_bit(
+def test_steps_that_size_themselves_are_resumed_and_repeated_bit_for_bit(
     tiny_model, tmp_path, clock, monkeypatch
 ):
     def dying(step):
@@ -177,7 +183,8 @@ def test_steps_that_are_sized_by_tokens_are_resumed_and_repeated_bit_for_bit(
             raise Killed
         return 8.0
 
-    monkeypatch.setattr("burnish.methods.grpo.STEP_TOKENS", 30)
+    monkeypatch.setattr("burnish.methods.step_size.STEP_TOKENS", 70)
+    monkeypatch.setattr("burnish.config.grpo.SHORT_TOKENS", 2)
     job = {
         "model": tiny_model,
         "data": PROMPTS,
@@ -187,11 +194,12 @@ def test_steps_that_are_sized_by_tokens_are_resumed_and_repeated_bit_for_bit(
     }
     clock(dying)
     with pytest.raises(Killed):
-        burnish.train(burnish.GRPO(**job, group_size=4, minutes=1, save_every=2, out=tmp_path / "run"))
+        burnish.train(burnish.GRPO(**job, minutes=1, save_every=2, out=tmp_path / "run"))
     clock(lambda _: 8.0)
     run = burnish.resume(tmp_path / "run")
     rows = Counter(each["step"] for each in read_lines(run.folder / "samples.jsonl"))
     assert len(set(rows.values())) > 1
+    assert any(row["completions/dropped_ratio"] for row in training_rows(run))
     assert main(["run", str(run.folder / "config.toml"), "--out", str(tmp_path / "again")]) == 0
     assert outcome(burnish.Run(tmp_path / "again")) == outcome(run)
 
@@ -203,7 +211,7 @@ def test_steps_that_are_sized_by_tokens_are_resumed_and_repeated_bit_for_bit(
         {"steps": 4},
         {"epochs": 2},
         {"minutes": 1},
-        {"steps": 5, "step_tokens": 1},
+        {"steps": 5, "adapt_batch": True},
         {"steps": 2, "resample": 2, "reward": "regex:never"},
     ],
 )
@@ -216,6 +224,19 @@ def test_the_logged_epochs_are_those_that_the_run_began(given, tiny_model, tmp_p
     assert state["num_train_epochs"] == math.ceil(state["epoch"])
 
 
-def test_step_tokens_need_a_length_that_is_not_in_rows():
-    with pytest.raises(InputError, match="--step-tokens needs a length in --minutes or --steps"):
-        burnish.GRPO(model="m", data="d", out="o", reward="exact", step_tokens=100)
+def test_the_command_line_can_keep_steps_from_adapting(tiny_model, tmp_path, clock):
+    clock(lambda _: 100.0)
+    data, out = write_rows(tmp_path / "rows.jsonl", PROMPTS), tmp_path / "run"
+    job = ["--model", tiny_model, "--data", data, "--reward", "regex:a", "--max-new-tokens", 2, "--out", out]
+    assert main(["grpo", *map(str, job), "--minutes", "1", "--no-adapt-batch"]) == 0
+    assert len(list(read_lines(out / "samples.jsonl"))) == 64
+
+
+def test_oversampling_is_refused_where_no_answer_can_be_long():
+    with pytest.raises(InputError, match="--oversample acts only on answers of over 32 tokens"):
+        burnish.GRPO(model="m", data="d", out="o", reward="exact", oversample=2, max_new_tokens=32)
+
+
+def test_adapting_the_batch_needs_a_length_that_is_not_in_rows():
+    with pytest.raises(InputError, match="--adapt-batch needs a length in --minutes or --steps"):
+        burnish.GRPO(model="m", data="d", out="o", reward="exact", adapt_batch=True)

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from burnish.cli.helptext import ALL_FLAGS, example_of
 from burnish.config.options import SECTIONS, flag, section_of
-from burnish.config.settings import Settings
+from burnish.config.settings import SETTLED, Settings
 
 Command = Callable[..., Any]
 
@@ -72,7 +72,7 @@ def _annotation(name: str, field: FieldInfo, default: Any, title: str | None = N
         name=flag(name),
         help=f"{field.description or ''}{' [required]' if field.is_required() else ''}",
         group=title or _GROUPS[section_of(field)],
-        negative=None if kind is bool and default else "",
+        negative=None if kind is bool and (default or name in SETTLED) else "",
         show_default=(lambda _: default) if shows_default else False,
         metavar="" if kind is bool else "N" if kind in (int, float, list[float]) else "TEXT",
         consume_multiple=kind == list[float],

@@ -161,6 +161,11 @@ class OnlineSettings(ToolSettings, JudgeSettings):
             raise ValueError("--minibatches is more than the completions in a step. Lower it.")
         return self
 
+    @property
+    def most_completions(self) -> int:
+        """Of one row."""
+        return self.group_size
+
     def with_groups(self, who: str) -> Self:
         if self.group_size < 2:
             raise ValueError(f"{who} compares a prompt's completions, so --group-size must be 2 or more.")

@@ -19,6 +19,9 @@ class PolicyGradientSettings(OnlineSettings):
     def moves_reference(self) -> bool:
         return bool(self.reference_every)
 
+    def moves_reference_after(self, step: int) -> bool:
+        return bool(self.reference_every and step % self.reference_every == 0)
+
     @model_validator(mode="after")
     def _has_a_reference(self) -> Self:
         if self.reference_every and not self.kl_coef:

@@ -29,7 +29,7 @@ BUDGETS = ("token_budget", "cache_gb", "replay_gb")
 SETTLED = (
     *("steps", "lr", "lr_schedule", "adam_beta1", "eval_every", "best", "lora_rank", "lora_alpha"),
     *("router_coef", "max_new_tokens", "desirable_weight", "undesirable_weight", "device", "dtype", *BUDGETS),
-    *("batch_size", "step_tokens", "lr_boost"),
+    *("batch_size", "adapt_batch", "oversample", "lr_boost"),
 )
 """What a run works out at its start, from its model, its data and the machine."""
 
@@ -44,7 +44,7 @@ class Settings(BaseModel):
     refused: ClassVar[dict[str, str]] = {}
     """Settings that other trainers have, and what to use instead."""
     following: ClassVar[tuple[str, ...]] = ()
-    """Settings whose defaults follow from other settings."""
+    """Settings whose defaults follow from others, or that sway others by being given at all."""
 
     model: Text = option(..., "Main", "A model's folder, or its name on the Hub, with or without @REVISION.")
     data: Source = option(..., "Main", "The training data.")
@@ -127,6 +127,14 @@ class Settings(BaseModel):
     @property
     def moves_reference(self) -> bool:
         return False
+
+    def moves_reference_after(self, step: int) -> bool:
+        return False
+
+    @property
+    def most_rows(self) -> int:
+        """Of one draw."""
+        return self.batch_size
 
     def batches_in(self, rows: int) -> int:
         return math.ceil(rows / self.batch_size)

@@ -7,15 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from burnish.config.grpo import GRPO
+from burnish.config.grpo import ESTIMATOR, GRPO, is_long
 from burnish.groups import Batch, Group, all_equal, completions_of, rewards_of
 from burnish.methods.advantages import assign_group_advantages
 from burnish.methods.base.policy_gradient import PolicyGradientMethod
 from burnish.methods.objectives import clipped_surrogate, clipped_weight, kl_estimate
+from burnish.methods.step_size import StepSize, standing_out
 
-STEP_TOKENS, FEWEST_ROWS = 2048, 2
-LR_BOOST = 3.0
-TOKENS_A_ROW, LEAST_ENTROPY = "tokens_a_row", "least_entropy"
+LR_BOOST, OVERSAMPLE = 3.0, 2
 
 
 class GRPOMethod(PolicyGradientMethod[GRPO]):
@@ -30,38 +29,72 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
         # In a game, large steps settle on a strategy before the better ones have been tried.
         if settings.temperature <= 1 and not settings.has_episodes:
             start["lr_boost"] = LR_BOOST
-        is_free = settings.minutes and "batch_size" not in settings.model_fields_set
         # A CPU's time follows the tokens, where a GPU samples a few rows no sooner than many.
-        if is_free and settings.device == "cpu":
-            start["step_tokens"] = STEP_TOKENS
+        if settings.minutes and settings.device == "cpu":
+            start["adapt_batch"] = "batch_size" not in settings.model_fields_set
+            if self._suits_oversampling:
+                start["oversample"] = OVERSAMPLE
         return start
 
     @property
-    def lr_boost(self) -> float:
-        """A step changes a policy that is sure of its tokens more than one that spreads over many."""
-        return min(max(float(self.memory.get(LEAST_ENTROPY, 1)), 1), self.settings.lr_boost)
+    def remarks(self) -> list[str]:
+        settings = self.settings
+        boosts = (
+            f"Where answers vary widely, the rate is raised up to {settings.lr_boost:g} times (--lr-boost)."
+        )
+        adapts = (
+            f"Steps start with fewer rows and grow to {settings.most_rows}, "
+            "but stay small where answers are long (--adapt-batch)."
+        )
+        oversamples = (
+            f"Long answers are sampled {settings.most_completions} to a row, "
+            "and only those whose reward stands out are trained (--oversample)."
+        )
+        holds = {
+            boosts: settings.lr_boost > 1,
+            adapts: settings.adapt_batch,
+            oversamples: settings.oversample > 1,
+        }
+        return [remark for remark, is_so in holds.items() if is_so]
+
+    @property
+    def lr_scale(self) -> float:
+        return self._size.lr_scale
+
+    @property
+    def completions_a_row(self) -> int:
+        return self._size.completions
 
     def gather(self, draw: Callable[..., list[Group]]) -> list[Group]:
-        groups = self._within_step_tokens(draw) if self.settings.step_tokens else self.roll_out(draw())
+        size, step = self._size, self.runtime.state.global_step + 1
+        groups = self.roll_out(draw(size.rows(step)))
+        # A second draw decodes as long as the first, so it is only for a guess that was far out.
+        if (rows := size.rows(step, self._useful(groups), len(groups))) >= 2 * size.rows(step):
+            more = draw(rows - len(groups))
+            groups += self.roll_out(more) if more else []
         wanted = len(groups)
         # DAPO's dynamic sampling: a group of equal rewards makes way for one that carries signal.
         for _ in range(self.settings.resample):
-            useful = sum(map(self._carries_signal, groups))
+            useful = len(self._useful(groups))
             # As many as should make up the lack, at the share of useful groups that the step has seen.
             count = min(math.ceil((wanted - useful) * (len(groups) + 1) / (useful + 1)), wanted)
             if count <= 0 or not (more := draw(count)):
                 break
             groups = sorted(groups + self.roll_out(more), key=self._carries_signal, reverse=True)
-        if self.settings.lr_boost > 1:
-            self._note_entropy(groups)
-        return self.collect(groups[: max(wanted, sum(map(self._carries_signal, groups)))])
+        size.note(groups, self._useful(groups), wanted)
+        return self.collect(groups[: max(wanted, len(self._useful(groups)))])
 
     def collect(self, groups: list[Group]) -> list[Group]:
         assign_group_advantages(groups, self.settings.advantage_scale)
+        has_surplus = self._size.has_surplus(groups)
         if self.settings.mask_truncated:
             groups = [
                 group.keeping([each for each in group.completions if not each.truncated]) for group in groups
             ]
+        counted = len(completions_of(groups))
+        groups = list(map(standing_out, groups)) if has_surplus else groups
+        if self.settings.oversample > 1:
+            self.metrics.ratio("completions/dropped_ratio", counted - len(completions_of(groups)), counted)
         if self.reference:
             self.add_logps(groups, "reference_logp", self.reference)
         elif self.settings.skip_flat_groups:
@@ -98,35 +131,6 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
         advantage = batch["advantage"]
         self._record_clipping(batch, torch.ones_like(advantage), advantage)
 
-    def _within_step_tokens(self, draw: Callable[..., list[Group]]) -> list[Group]:
-        """As many rows as should bring that many tokens in groups whose rewards differ."""
-        settings = self.settings
-
-        def rows_for(tokens_a_row: float) -> int:
-            fewest = max(FEWEST_ROWS, math.ceil(settings.minibatches / settings.group_size))
-            return min(max(round(settings.step_tokens / max(tokens_a_row, 1)), fewest), settings.batch_size)
-
-        def tokens_a_row(groups: list[Group]) -> float:
-            useful = [group for group in groups if self._carries_signal(group)]
-            return sum(map(len, completions_of(useful))) / max(len(groups), 1)
-
-        expected = float(self.memory.get(TOKENS_A_ROW, settings.group_size * settings.max_new_tokens))
-        groups = self.roll_out(draw(rows_for(expected)))
-        # A second draw decodes as long as the first, so it is only for a guess that was far out.
-        if (rows := rows_for(tokens_a_row(groups))) >= 2 * len(groups) and (more := draw(rows - len(groups))):
-            groups += self.roll_out(more)
-        seen = tokens_a_row(groups)
-        mean = (expected + seen) / 2 if TOKENS_A_ROW in self.memory else seen
-        self.memory[TOKENS_A_ROW] = torch.tensor(mean, dtype=torch.float64, device="cpu")
-        return groups
-
-    def _note_entropy(self, groups: list[Group]) -> None:
-        """Only the least counts. Steps that are too large raise the entropy, and must not grow with it."""
-        if completions := completions_of(groups):
-            mean = sum(float(each["entropy"].sum()) for each in completions) / sum(map(len, completions))
-            least = min(mean, float(self.memory.get(LEAST_ENTROPY, math.inf)))
-            self.memory[LEAST_ENTROPY] = torch.tensor(least, dtype=torch.float64, device="cpu")
-
     def _record_clipping(self, batch: Batch, ratio: Tensor, advantage: Tensor) -> None:
         below = (ratio < 1 - self.settings.clip_low) & (advantage < 0)
         above = (ratio > 1 + self.settings.clip_high) & (advantage > 0)
@@ -135,6 +139,21 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
         self.metrics.mean("clip_ratio/region_mean", below | above)
         self.metrics.min("clip_ratio/low_min", batch.mean(below))
         self.metrics.max("clip_ratio/high_max", batch.mean(above))
+
+    @property
+    def _suits_oversampling(self) -> bool:
+        """By default only where it was tried: one update, on the reward of single answers alone."""
+        settings = self.settings
+        has_more = settings.kl_coef or settings.entropy_coef or settings.passes * settings.minibatches > 1
+        is_chosen = not settings.model_fields_set.isdisjoint(ESTIMATOR)
+        return is_long(settings.max_new_tokens) and not (has_more or is_chosen or settings.has_episodes)
+
+    @property
+    def _size(self) -> StepSize:
+        return StepSize(self.settings, self.memory)
+
+    def _useful(self, groups: list[Group]) -> list[Group]:
+        return list(filter(self._carries_signal, groups))
 
     def _carries_signal(self, group: Group) -> bool:
         masked = self.settings.mask_truncated and all(each.truncated for each in group.completions)

@@ -11,7 +11,7 @@ from burnish.config.online import OnlineSettings
 from burnish.data import Row
 from burnish.distributed import processes
 from burnish.environments.director import Played
-from burnish.groups import Completion, Group, all_equal, completions_of, rewards_of
+from burnish.groups import Completion, Group, all_equal, completions_of, rewards_of, summed_entropy
 from burnish.rewards import Rewards, Sample, Scores
 from burnish.rollout import Request, Sampling
 from burnish.runlog.estimate import RowScore
@@ -170,7 +170,7 @@ def _record_completions(metrics: Metrics, completions: list[Completion]) -> None
         metrics.otherwise(f"completions/{kind}_terminated_length", 0.0)
     metrics.mean("completions/clipped_ratio", [each.truncated for each in completions])
     record_repetition(metrics, (each.own_ids for each in completions))
-    metrics.ratio("entropy", sum(float(each["entropy"].sum()) for each in completions), sum(lengths))
+    metrics.ratio("entropy", summed_entropy(completions), sum(lengths))
 
 
 def _record_scores(metrics: Metrics, groups: list[Group], scores: Scores) -> None:

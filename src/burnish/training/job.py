@@ -132,9 +132,9 @@ def _footprint(method: Method[Any], encoder: Encoder, dtype_is_open: bool) -> Fo
     (prompt, answers), longest = encoder.mean_lengths[0], encoder.longest_row
     if is_online := isinstance(settings, OnlineSettings):
         cap = min(settings.max_new_tokens, method.runtime.context)
-        answers = settings.group_size * cap
+        answers = settings.most_completions * cap
         longest += answers if method.whole_groups else cap
-    tokens = math.ceil(settings.batch_size / launcher.count()) * (prompt + answers)
+    tokens = math.ceil(settings.most_rows / launcher.count()) * (prompt + answers)
     return Footprint.of(
         settings,
         method.runtime.rewards,

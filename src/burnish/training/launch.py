@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from burnish import launcher, revisions
-from burnish.config.grpo import GRPO
 from burnish.config.pace import Pace
 from burnish.config.recipe import read_toml
 from burnish.config.settings import BUDGETS, Settings
@@ -203,15 +202,8 @@ def _loaded(job: Job, start: Checkpoint | None = None) -> Iterator[Models]:
             "Learning rate %g%s, for %s of a model with %s parameters. --lr sets another.",
             *(settings.lr, falls, kind, size),
         )
-    if isinstance(settings, GRPO) and settings.lr_boost > 1:
-        log.info(
-            "Where answers vary widely, the rate is raised up to %g times (--lr-boost).", settings.lr_boost
-        )
-    if isinstance(settings, GRPO) and settings.step_tokens:
-        log.info(
-            "With long answers, a step takes only enough rows to train about %d tokens (--step-tokens).",
-            settings.step_tokens,
-        )
+    for remark in job.method.remarks:
+        log.info("%s", remark)
     if settings.quantize and (policy := job.footprint.trained[0]).in_experts:
         share = policy.in_experts / policy.parameters
         held_in = str(tensor_dtype(settings.dtype)).removeprefix("torch.")

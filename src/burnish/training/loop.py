@@ -64,8 +64,7 @@ class Trainer:
             self.runtime.restore(start.state, start.progress.unlogged_metrics)
             self.method.memory.update(start.tensors("method"))
             self.optimizer.load(start.tensors("optimizer"))
-        self._reference_every: int | None = getattr(job.settings, "reference_every", None)
-        if self._reference_every:
+        if job.settings.moves_reference:
             models.moving_reference.move(start.tensors("reference") if start else None)
         self.logbook = Logbook(job)
         self.callbacks = Callbacks(callbacks, self.state.log_history)
@@ -208,7 +207,7 @@ class Trainer:
         self.progress.extra_batches += max(draws - 1, 0)
         self._last_lr_factor = share_of_lr
         state.global_step += 1
-        if self._reference_every and state.global_step % self._reference_every == 0:
+        if self.settings.moves_reference_after(state.global_step):
             self.models.moving_reference.move()
             method.metrics.sum("reference_moves", 1)
         self.progress.rows_drawn = self.order.position
@@ -235,7 +234,7 @@ class Trainer:
 
     def _lr_factor(self, steps_done: int) -> float:
         schedule, warmup_steps = self.settings.lr_schedule, self.settings.warmup_steps
-        return self.method.lr_boost * lr_factor(schedule, steps_done, warmup_steps, self.state.max_steps)
+        return self.method.lr_scale * lr_factor(schedule, steps_done, warmup_steps, self.state.max_steps)
 
     def _log(self) -> None:
         figures = self.runtime.metrics.result()

@@ -83,7 +83,12 @@ class Method(ABC, Generic[S]):
         return {}
 
     @property
-    def lr_boost(self) -> float:
+    def remarks(self) -> list[str]:
+        """What to say at the start, of settings that act in ways that the user may not expect."""
+        return []
+
+    @property
+    def lr_scale(self) -> float:
         """What the schedule's rate is multiplied by, for the groups that were gathered last."""
         return 1.0
 

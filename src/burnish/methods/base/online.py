@@ -36,9 +36,13 @@ class OnlineMethod(Method[S]):
     def encode(self, row: Row) -> Group:
         return self._sampler.encode(row)
 
+    @property
+    def completions_a_row(self) -> int:
+        return self.settings.group_size
+
     def roll_out(self, groups: list[Group]) -> list[Group]:
         """Sample and score. Returns the groups without the completions that got no score."""
-        self._sampler.sample(groups, self.settings.group_size, self.settings.temperature, TRAINING_NOISE)
+        self._sampler.sample(groups, self.completions_a_row, self.settings.temperature, TRAINING_NOISE)
         scores = self._sampler.score(groups, self.memory)
         if scores is None:
             return groups
