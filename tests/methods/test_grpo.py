@@ -261,9 +261,11 @@ def test_oversampling_trains_those_that_stand_out_against_all_of_their_group(mod
     assert_follows_the_formula(trace, table)
 
 
-def test_answers_that_turn_out_short_are_all_trained_and_no_longer_oversampled(model):
-    given = {"group_size": 2, "oversample": 2, "max_new_tokens": 200, "stop": list("abcdefghij")}
-    steps = run(model, [[0.0, 1.0, 0.0, 0.0]] * 2, steps=2, **given).steps
+@pytest.mark.parametrize("changes", [{"stop": list("abcdefghij")}, {"temperature": 0.002}])
+def test_short_or_certain_answers_are_all_trained_and_no_longer_oversampled(tiny_model, changes):
+    given = {"group_size": 2, "oversample": 2, "max_new_tokens": 60} | changes
+    steps = run(str(tiny_model), [[0.0, 1.0, 0.0, 0.0]] * 2, steps=2, **given).steps
+    assert (steps[0].log["completions/mean_length"] > 32) == ("temperature" in changes)
     assert [(len(step.sampled), len(step.updates[0].sequences)) for step in steps] == [(8, 8), (4, 4)]
     assert [(step.log["learning_rate"], step.log["completions/dropped_ratio"]) for step in steps] == [
         (0.01, 0)

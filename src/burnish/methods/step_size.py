@@ -18,7 +18,7 @@ STEP_TOKENS, FEWEST_ROWS = 2048, 2
 # Of a group's root mean square. Below 1, so that two sides of equal size both stand out.
 STANDS_OUT = 0.9
 
-TOKENS_A_ROW, MEAN_LENGTH = "tokens_a_row", "mean_length"
+TOKENS_A_ROW, VARIETY = "tokens_a_row", "variety"
 LEAST_ENTROPY, SAMPLES_RATIO = "least_entropy", "samples_ratio"
 
 
@@ -44,8 +44,8 @@ class StepSize:
     def completions(self) -> int:
         """Of each row."""
         settings = self.settings
-        length = self._recall(MEAN_LENGTH, settings.max_new_tokens)
-        return settings.most_completions if is_long(length) else settings.group_size
+        variety = self._recall(VARIETY, settings.max_new_tokens)
+        return settings.most_completions if is_long(variety) else settings.group_size
 
     @property
     def lr_scale(self) -> float:
@@ -57,9 +57,9 @@ class StepSize:
         return boost * math.sqrt(self._recall(SAMPLES_RATIO, 1))
 
     def has_surplus(self, groups: list[Group]) -> bool:
-        """Whether these were oversampled, and have turned out long."""
+        """Whether these were oversampled, and have turned out long and varied."""
         is_wide = any(len(group.completions) > self.settings.group_size for group in groups)
-        return is_wide and is_long(_mean_length(groups))
+        return is_wide and is_long(_variety(groups))
 
     def note(self, groups: list[Group], useful: list[Group], rows: int) -> None:
         """All that a step has sampled, those of them whose rewards differ, and the rows that it planned."""
@@ -70,7 +70,8 @@ class StepSize:
         self._remember(SAMPLES_RATIO, ratio)
         if not (completions := completions_of(groups)):
             return
-        self._remember(MEAN_LENGTH, _mean_length(groups))
+        if settings.oversample > 1:
+            self._remember(VARIETY, _variety(groups))
         if settings.lr_boost > 1:
             # Only the least counts. Steps that are too large raise the entropy, and must not grow with it.
             entropy = summed_entropy(completions) / sum(map(len, completions))
@@ -96,6 +97,12 @@ def standing_out(group: Group) -> Group:
     sizes = [abs(float(each.columns["advantage"])) for each in group.completions]
     least = STANDS_OUT * math.hypot(*sizes) / math.sqrt(max(len(sizes), 1))
     return group.keeping([each for each, size in zip(group.completions, sizes, strict=True) if size >= least])
+
+
+def _variety(groups: list[Group]) -> float:
+    """A completion's mean tokens, or its nats if those are fewer. Certain tokens make no two differ."""
+    completions = completions_of(groups)
+    return min(_mean_length(groups), summed_entropy(completions) / len(completions))
 
 
 def _mean_length(groups: list[Group]) -> float:
