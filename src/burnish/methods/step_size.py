@@ -59,7 +59,7 @@ class StepSize:
     def has_surplus(self, groups: list[Group]) -> bool:
         """Whether these were oversampled, and have turned out long and varied."""
         is_wide = any(len(group.completions) > self.settings.group_size for group in groups)
-        return is_wide and is_long(_variety(groups))
+        return self.settings.oversample > 1 and is_wide and is_long(_variety(groups))
 
     def note(self, groups: list[Group], useful: list[Group], rows: int) -> None:
         """All that a step has sampled, those of them whose rewards differ, and the rows that it planned."""
