@@ -38,24 +38,22 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
 
     @property
     def remarks(self) -> list[str]:
-        settings = self.settings
-        boosts = (
-            f"Where answers vary widely, the rate is raised up to {settings.lr_boost:g} times (--lr-boost)."
-        )
-        adapts = (
-            f"Steps start with fewer rows and grow to {settings.most_rows}, "
-            "but stay small where answers are long (--adapt-batch)."
-        )
-        oversamples = (
-            f"Long answers are sampled {settings.most_completions} to a row, "
-            "and only those whose reward stands out are trained (--oversample)."
-        )
-        holds = {
-            boosts: settings.lr_boost > 1,
-            adapts: settings.adapt_batch,
-            oversamples: settings.oversample > 1,
-        }
-        return [remark for remark, is_so in holds.items() if is_so]
+        settings, remarks = self.settings, []
+        if (boost := settings.lr_boost) > 1:
+            remarks.append(
+                f"Where answers vary widely, the rate is raised up to {boost:g} times (--lr-boost)."
+            )
+        if settings.adapt_batch:
+            remarks.append(
+                f"Steps start with fewer rows and grow to {settings.most_rows}, "
+                "but stay small where answers are long (--adapt-batch)."
+            )
+        if settings.oversample > 1:
+            remarks.append(
+                f"Long answers are sampled {settings.most_completions} to a row, "
+                "and only those whose reward stands out are trained (--oversample)."
+            )
+        return remarks
 
     @property
     def lr_scale(self) -> float:
@@ -67,9 +65,10 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
 
     def gather(self, draw: Callable[..., list[Group]]) -> list[Group]:
         size, step = self._size, self.runtime.state.global_step + 1
-        groups = self.roll_out(draw(size.rows(step)))
+        planned = size.rows(step)
+        groups = self.roll_out(draw(planned))
         # A second draw decodes as long as the first, so it is only for a guess that was far out.
-        if (rows := size.rows(step, self._useful(groups), len(groups))) >= 2 * size.rows(step):
+        if (rows := size.rows(step, self._useful(groups), len(groups))) >= 2 * planned:
             more = draw(rows - len(groups))
             groups += self.roll_out(more) if more else []
         wanted = len(groups)
@@ -81,8 +80,9 @@ class GRPOMethod(PolicyGradientMethod[GRPO]):
             if count <= 0 or not (more := draw(count)):
                 break
             groups = sorted(groups + self.roll_out(more), key=self._carries_signal, reverse=True)
-        size.note(groups, self._useful(groups), wanted)
-        return self.collect(groups[: max(wanted, len(self._useful(groups)))])
+        with_signal = self._useful(groups)
+        size.note(groups, with_signal, wanted)
+        return self.collect(groups[: max(wanted, len(with_signal))])
 
     def collect(self, groups: list[Group]) -> list[Group]:
         assign_group_advantages(groups, self.settings.advantage_scale)
