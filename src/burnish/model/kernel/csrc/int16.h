@@ -32,10 +32,27 @@ static inline ptrdiff_t panel_words(ptrdiff_t depth) {
     return (depth + INT16_BLOCK - 1) / INT16_BLOCK + (depth + 15) / 16 * 8;
 }
 
+/* The floats that are rounded next, in runs. A product fetches `each_tile` cache lines of them for every
+ * 8 rows and 32 columns of a block, so that memory and arithmetic overlap. */
+typedef struct {
+    const float *run;
+    ptrdiff_t stride, runs, length, done, each_tile;
+} Upcoming;
+
+static inline void fetch_some(Upcoming *upcoming) {
+    if (!upcoming->runs) return;
+    Upcoming u = *upcoming;
+    for (ptrdiff_t i = 0; i < u.each_tile && u.runs; i++) {
+        __builtin_prefetch(u.run + u.done, 0, 2);
+        if ((u.done += INT16_PANEL) >= u.length) u.run += u.stride, u.runs--, u.done = 0;
+    }
+    *upcoming = u;
+}
+
 /* These two run on the calling thread, on at most STRIP lines of m or rows of p, a slab deep. */
 enum { INT16_STRIP = 128 };
 typedef void RoundStrip(Words *to, Matrix m, ptrdiff_t lines, ptrdiff_t depth);
-typedef void MultiplyStrip(Product p, const Words *a, const Words *b);
+typedef void MultiplyStrip(Product p, const Words *a, const Words *b, Upcoming *upcoming);
 RoundStrip round_strip_avx2, round_strip_avx512;
 MultiplyStrip multiply_strip_avx2, multiply_strip_avx512;
 
@@ -59,4 +76,4 @@ void copy_rounded_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows
                        int threads);
 
 /* As gemm_avx2. `rounded` is NULL, or what round_operand made of b, which gives the same result sooner. */
-void gemm_int16(Strips by, Product product, const Words *rounded, float *scratch, int threads);
+void gemm_int16(Strips by, Product product, const Words *rounded, int threads);

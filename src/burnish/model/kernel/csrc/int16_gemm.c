@@ -1,67 +1,142 @@
-/* Multiplies rounded operands. The threads share b, and each rounds the rows of a that it multiplies. */
+/* Each thread rounds and multiplies for a rectangle of c of its own, and shares nothing that it has rounded.
+ * Between cores with separate caches, handing lines over takes longer than rounding them twice. */
 #define TARGET __attribute__((target("avx2,fma")))
 #define LANES 8
 
 #include <omp.h>
+#include <stdint.h>
 
 #include "int16.h"
 #include "vector.h"
 
 enum {
-    WHOLE_TILES = 8,  /* rows */
-    FEWEST_ROWS = 32, /* that repay a thread's reading all of b */
-    SCRATCH_WORDS = SCRATCH_FLOATS / INT16_PANEL,
+    TILE_ROWS = 8,
+    TILE_COLUMNS = 32,
+    HELD_LINES = 640, /* at most. They should stay in a core's own cache */
+    SWEPT_LINES = 64,
     SLAB_WORDS = INT16_SLAB / INT16_BLOCK + INT16_SLAB / 2,
 };
 
-/* Every thread of the team runs this and the next with the same arguments. */
-static TARGET void round_slab(Strips by, Words *to, Matrix b, ptrdiff_t depth, ptrdiff_t columns) {
-    const ptrdiff_t strips = round_up(ceil_div(columns, INT16_STRIP), omp_get_num_threads());
-    const ptrdiff_t width = round_up(ceil_div(columns, strips), INT16_PANEL);
-#pragma omp for schedule(static)
-    for (ptrdiff_t j = 0; j < columns; j += width) {
-        const Matrix lines = transposed(starting_at(b, 0, j));
-        by.round(to + j / INT16_PANEL * panel_words(depth), lines, min(width, columns - j), depth);
+typedef enum { ROWS, COLUMNS } Side;
+
+INLINE ptrdiff_t count_of(Product p, Side side) { return side == ROWS ? p.rows : p.columns; }
+INLINE Matrix lines_of(Product p, Side side) { return side == ROWS ? p.a : transposed(p.b); }
+
+/* Up to `count` rows or columns from `first`. */
+INLINE Product cut(Product p, Side side, ptrdiff_t first, ptrdiff_t count) {
+    if (side == ROWS) p.rows = min(count, p.rows - first), p.a = starting_at(p.a, first, 0), p.c += first * p.c_stride;
+    else p.columns = min(count, p.columns - first), p.b = starting_at(p.b, 0, first), p.c += first;
+    return p;
+}
+
+/* Past the last slab, the depth is 0 or less. */
+INLINE Product slab_at(Product p, ptrdiff_t k) {
+    p.depth = min(INT16_SLAB, p.depth - k), p.a = starting_at(p.a, 0, k), p.b = starting_at(p.b, k, 0);
+    p.accumulate |= k > 0;
+    return p;
+}
+
+/* The size of equal parts of at most `most`, in whole tiles. */
+INLINE ptrdiff_t even_part(ptrdiff_t lines, ptrdiff_t most) {
+    return round_up(ceil_div(lines, ceil_div(lines, most)), TILE_COLUMNS);
+}
+
+static TARGET void round_lines(Strips by, Words *to, Matrix m, ptrdiff_t lines, ptrdiff_t depth) {
+    for (ptrdiff_t i = 0; i < lines; i += INT16_STRIP)
+        by.round(to + i / INT16_PANEL * panel_words(depth), starting_at(m, i, 0), min(INT16_STRIP, lines - i), depth);
+}
+
+INLINE Upcoming fetching(Product next, Side side, Product during) {
+    if (next.depth <= 0) return (Upcoming){0};
+    const Matrix m = lines_of(next, side);
+    Upcoming u = m.column_stride == 1 ? (Upcoming){m.data, m.row_stride, count_of(next, side), next.depth}
+                                      : (Upcoming){m.data, m.column_stride, next.depth, count_of(next, side)};
+    const ptrdiff_t tiles = ceil_div(during.rows, TILE_ROWS) * ceil_div(during.columns, TILE_COLUMNS);
+    u.each_tile = ceil_div(u.runs * ceil_div(u.length, LINE_FLOATS), tiles * ceil_div(during.depth, INT16_BLOCK));
+    return u;
+}
+
+static TARGET void multiply_rounded(Strips by, Product p, const Words *a, const Words *b, Upcoming *upcoming) {
+    for (ptrdiff_t i = 0; i < p.rows; i += INT16_STRIP)
+        by.multiply(cut(p, ROWS, i, INT16_STRIP), a + i / INT16_PANEL * panel_words(p.depth), b, upcoming);
+}
+
+static _Thread_local Words held[HELD_LINES / INT16_PANEL * SLAB_WORDS];
+
+/* Holds one side's lines, and rounds the other's a strip at a time. A strip is fetched during the one before. */
+static TARGET void sweep(Strips by, Product p, Side swept) {
+    const ptrdiff_t lines = count_of(p, swept), width = even_part(lines, SWEPT_LINES);
+    for (ptrdiff_t k = 0; k < p.depth; k += INT16_SLAB) {
+        const Product slab = slab_at(p, k);
+        round_lines(by, held, lines_of(slab, !swept), count_of(slab, !swept), slab.depth);
+        for (ptrdiff_t first = 0; first < lines; first += width) {
+            const Product strip = cut(slab, swept, first, width);
+            const Product next = first + width < lines ? cut(slab, swept, first + width, width)
+                                                       : cut(slab_at(p, k + INT16_SLAB), swept, 0, width);
+            Upcoming upcoming = fetching(next, swept, strip);
+            Words rounded[SWEPT_LINES / INT16_PANEL * SLAB_WORDS];
+            by.round(rounded, lines_of(strip, swept), count_of(strip, swept), slab.depth);
+            multiply_rounded(by, strip, swept == ROWS ? rounded : held, swept == ROWS ? held : rounded, &upcoming);
+        }
     }
 }
 
-/* Threads divide the rows. Where there are too few of those, they divide the columns. */
-static TARGET void multiply_slab(Strips by, Product p, const Words *b) {
-    const ptrdiff_t threads = omp_get_num_threads();
-    const ptrdiff_t spans = p.rows <= INT16_STRIP ? threads : ceil_div(threads, ceil_div(p.rows, FEWEST_ROWS));
-    const ptrdiff_t strips = round_up(ceil_div(p.rows, INT16_STRIP), threads / spans);
-    const ptrdiff_t height = round_up(ceil_div(p.rows, strips), WHOLE_TILES);
-    const ptrdiff_t span = round_up(ceil_div(p.columns, spans), INT16_PANEL);
-#pragma omp for collapse(2) schedule(dynamic)
+static TARGET void round_and_multiply(Strips by, Product p) {
+    const Side fewer = p.rows <= p.columns ? ROWS : COLUMNS;
+    const ptrdiff_t lines = count_of(p, fewer), part = even_part(lines, HELD_LINES);
+    for (ptrdiff_t first = 0; first < lines; first += part) sweep(by, cut(p, fewer, first, part), !fewer);
+}
+
+/* p's columns start at number `first` of the `columns` that round_operand rounded. */
+static TARGET void multiply_by_rounded(Strips by, Product p, const Words *b, ptrdiff_t first, ptrdiff_t columns) {
+    const ptrdiff_t height = even_part(p.rows, 2 * INT16_STRIP), width = p.rows > INT16_STRIP ? INT16_STRIP : p.columns;
     for (ptrdiff_t i = 0; i < p.rows; i += height)
-        for (ptrdiff_t start = 0; start < p.columns; start += span) {
-            Words a[INT16_STRIP / INT16_PANEL * SLAB_WORDS];
-            Product part = p;
-            part.rows = min(height, p.rows - i), part.columns = min(span, p.columns - start);
-            part.c += i * p.c_stride + start;
-            by.round(a, starting_at(p.a, i, 0), part.rows, p.depth);
-            by.multiply(part, a, b + start / INT16_PANEL * panel_words(p.depth));
+        for (ptrdiff_t k = 0; k < p.depth; k += INT16_SLAB) {
+            const Product slab = slab_at(cut(p, ROWS, i, height), k);
+            const Words *panels = b + panel_words(k) * ceil_div(columns, INT16_PANEL);
+            round_lines(by, held, slab.a, slab.rows, slab.depth);
+            for (ptrdiff_t j = 0; j < p.columns; j += width)
+                multiply_rounded(by, cut(slab, COLUMNS, j, width), held,
+                                 panels + (first + j) / INT16_PANEL * panel_words(slab.depth), &(Upcoming){0});
         }
 }
 
-TARGET void round_operand(Strips by, Words *to, Matrix b, ptrdiff_t depth, ptrdiff_t columns, int threads) {
-#pragma omp parallel num_threads(threads)
-    for (ptrdiff_t k = 0; k < depth; k += INT16_SLAB)
-        round_slab(by, to + panel_words(k) * ceil_div(columns, INT16_PANEL), starting_at(b, k, 0),
-                   min(INT16_SLAB, depth - k), columns);
+typedef struct {
+    ptrdiff_t rows, columns, across; /* a rectangle's, and how many lie side by side */
+} Grid;
+
+/* A column costs as much as 32 elements of c, and a row four times that: a token's other work is divided by rows too. */
+INLINE Grid grid_for(Product p, int threads) {
+    Grid best = {0};
+    for (ptrdiff_t across = 1, least = PTRDIFF_MAX; across <= threads; across++) {
+        const ptrdiff_t rows = round_up(ceil_div(p.rows, threads / across), TILE_ROWS);
+        const ptrdiff_t columns = round_up(ceil_div(p.columns, across), TILE_COLUMNS);
+        const ptrdiff_t cost = rows * columns / 32 + 4 * rows + columns;
+        if (cost < least) least = cost, best = (Grid){rows, columns, across};
+    }
+    return best;
 }
 
-TARGET void gemm_int16(Strips by, Product p, const Words *rounded, float *scratch, int threads) {
-    const ptrdiff_t panels = ceil_div(p.columns, INT16_PANEL);
-    const ptrdiff_t parts = rounded ? 1 : ceil_div(panels, SCRATCH_WORDS / panel_words(min(INT16_SLAB, p.depth)));
-    const ptrdiff_t width = ceil_div(panels, parts) * INT16_PANEL;
+TARGET void gemm_int16(Strips by, Product p, const Words *rounded, int threads) {
 #pragma omp parallel num_threads(threads)
-    for (ptrdiff_t j = 0; j < p.columns; j += width)
-        for (ptrdiff_t k = 0; k < p.depth; k += INT16_SLAB) {
-            const Product slab = {p.rows, min(width, p.columns - j), min(INT16_SLAB, p.depth - k),
-                                  starting_at(p.a, 0, k), starting_at(p.b, k, j), p.c + j, p.c_stride,
-                                  p.accumulate || k > 0};
-            if (!rounded) round_slab(by, (Words *)scratch, slab.b, slab.depth, slab.columns);
-            multiply_slab(by, slab, rounded ? rounded + panel_words(k) * panels : (Words *)scratch);
+    {
+        const Grid grid = grid_for(p, omp_get_num_threads());
+        const ptrdiff_t row = omp_get_thread_num() / grid.across * grid.rows;
+        const ptrdiff_t column = omp_get_thread_num() % grid.across * grid.columns;
+        if (row < p.rows && column < p.columns) {
+            const Product own = cut(cut(p, ROWS, row, grid.rows), COLUMNS, column, grid.columns);
+            if (rounded) multiply_by_rounded(by, own, rounded, column, p.columns);
+            else round_and_multiply(by, own);
+        }
+    }
+}
+
+TARGET void round_operand(Strips by, Words *to, Matrix b, ptrdiff_t depth, ptrdiff_t columns, int threads) {
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (ptrdiff_t j = 0; j < columns; j += TILE_COLUMNS)
+        for (ptrdiff_t k = 0; k < depth; k += INT16_SLAB) {
+            const ptrdiff_t slab = min(INT16_SLAB, depth - k);
+            Words *panels = to + panel_words(k) * ceil_div(columns, INT16_PANEL) + j / INT16_PANEL * panel_words(slab);
+            by.round(panels, transposed(starting_at(b, k, j)), min(TILE_COLUMNS, columns - j), slab);
         }
 }

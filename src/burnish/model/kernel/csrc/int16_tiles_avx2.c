@@ -62,7 +62,7 @@ INLINE void add_tile(const Product *p, Words *sums, size_t row, int rows, const 
 
 /* A strip of a by a panel of b, for one slab. p gives the sizes and c. `sums` is zeros before and after. */
 static TARGET __attribute__((noinline)) void multiply_panel(const Product *p, Words *sums, const Words *a,
-                                                            const Words *b) {
+                                                            const Words *b, Upcoming *upcoming) {
     const ptrdiff_t panel = panel_words(p->depth);
     for (ptrdiff_t k = 0; k < p->depth; k += INT16_BLOCK) {
         const ptrdiff_t pairs = panel_words(min(INT16_BLOCK, p->depth - k)) - 1;
@@ -70,6 +70,7 @@ static TARGET __attribute__((noinline)) void multiply_panel(const Product *p, Wo
         for (size_t i = 0; i < (size_t)p->rows; i += TILE_ROWS) {
             const Words *block = a + i / INT16_PANEL * panel;
             const size_t left = p->rows - i;
+            if (i % 16 == 0) fetch_some(upcoming);
             if (left >= 4) add_tile(p, sums, i, 4, block, b, pairs, is_last);
             else if (left == 3) add_tile(p, sums, i, 3, block, b, pairs, is_last);
             else if (left == 2) add_tile(p, sums, i, 2, block, b, pairs, is_last);
@@ -79,11 +80,11 @@ static TARGET __attribute__((noinline)) void multiply_panel(const Product *p, Wo
     }
 }
 
-TARGET void multiply_strip_avx2(Product p, const Words *a, const Words *b) {
+TARGET void multiply_strip_avx2(Product p, const Words *a, const Words *b, Upcoming *upcoming) {
     Words sums[INT16_STRIP];
     memset(sums, 0, p.rows * sizeof(Words));
     for (ptrdiff_t left = p.columns; left > 0; left -= INT16_PANEL, p.c += INT16_PANEL, b += panel_words(p.depth)) {
         p.columns = min(INT16_PANEL, left);
-        multiply_panel(&p, sums, a, b);
+        multiply_panel(&p, sums, a, b, upcoming);
     }
 }

@@ -54,7 +54,7 @@ INLINE void multiply_tile(const Product *p, const Block *block, Words (*sums)[TI
         }
 }
 
-TARGET void multiply_strip_avx512(Product p, const Words *a, const Words *b) {
+TARGET void multiply_strip_avx512(Product p, const Words *a, const Words *b, Upcoming *upcoming) {
     const ptrdiff_t panel = panel_words(p.depth);
     Words sums[INT16_STRIP][TILE_PANELS];
     for (ptrdiff_t j = 0; j < p.columns; j += TILE_PANELS * LANES, b += TILE_PANELS * panel)
@@ -72,6 +72,7 @@ TARGET void multiply_strip_avx512(Product p, const Words *a, const Words *b) {
             for (size_t i = 0; i < (size_t)p.rows; i += TILE_ROWS) {
                 const Words *lines = a + i / INT16_PANEL * panel + panel_words(k);
                 const Words *ahead = next + i / TILE_ROWS % TILE_PANELS * panel;
+                fetch_some(upcoming);
                 if (p.rows - i <= TILE_ROWS / 2) multiply_tile(&p, &block, sums, lines, i, TILE_ROWS / 2, ahead, !i);
                 else if (p.rows <= TILE_ROWS) multiply_tile(&p, &block, sums, lines, i, TILE_ROWS, ahead, true);
                 else multiply_tile(&p, &block, sums, lines, i, TILE_ROWS, ahead, false);

@@ -61,7 +61,7 @@ static PyObject *multiply(const Py_ssize_t *v, bool in_int16, const Words *round
         .c = (float *)v[C], .c_stride = v[C_ROW], .accumulate = v[ADD],
     };
     Py_BEGIN_ALLOW_THREADS
-    if (in_int16) gemm_int16(strips_for(lanes), product, rounded, scratch, (int)v[THREADS]);
+    if (in_int16) gemm_int16(strips_for(lanes), product, rounded, (int)v[THREADS]);
     else (lanes == 16 ? gemm_avx512 : gemm_avx2)(product, scratch, (int)v[THREADS]);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
