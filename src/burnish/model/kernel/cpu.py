@@ -22,7 +22,10 @@ else:
 
 __all__ = ["apply", "call", "is_plain", "is_usable", "kernel_name", "lanes", "max_rows", "native", "takes"]
 
-recorded_calls: ContextVar[list[Callable[[], object]] | None] = ContextVar("recorded_calls", default=None)
+Recorded = Callable[[], object] | bytes
+"""A call to make again. The bytes of one, or of several joined, are for `native.play`."""
+
+recorded_calls: ContextVar[list[Recorded] | None] = ContextVar("recorded_calls", default=None)
 
 # A subclass (sharded, quantised, fake) need not keep its values at `data_ptr()`.
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -66,15 +69,15 @@ def takes(first: Tensor, *others: Tensor, multiple: int = 8) -> bool:
     )
 
 
-def call(function: Callable[..., None], scalars: tuple[float, ...], *tensors: Tensor) -> None:
+def call(function: Callable[..., bytes | None], scalars: tuple[float, ...], *tensors: Tensor) -> None:
     run(function, torch.get_num_threads(), *scalars, *map(Tensor.data_ptr, tensors))
 
 
-def run(function: Callable[..., None], *arguments: float) -> None:
+def run(function: Callable[..., bytes | None], *arguments: float) -> None:
     """Every call into C goes through here, so that a tape sees it."""
-    function(*arguments)
+    playable = function(*arguments)
     if (calls := recorded_calls.get()) is not None:
-        calls.append(partial(function, *arguments))
+        calls.append(playable or partial(function, *arguments))
 
 
 def apply(function: Any, *inputs: Any) -> Tensor:

@@ -30,7 +30,7 @@ def attend_decoding(
     """
     query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
     out, (rows, key_heads, size) = torch.empty_like(query), key.shape
-    sizes = (rows, key_heads, query.shape[1] // key_heads, size, keys.shape[2], table.shape[1])
+    sizes = (cpu.lanes, rows, key_heads, query.shape[1] // key_heads, size, keys.shape[2])
     scalars = (*sizes, lengths.stride(0), table.stride(0), window, scale)
     cpu.call(cpu.native.attend_decoding, scalars, query, key, value, keys, values, lengths, table, out)
     return out

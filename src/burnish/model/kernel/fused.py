@@ -69,7 +69,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(gate: Tensor, up: Tensor) -> Tensor:
         y = torch.empty_like(gate)
-        cpu.call(cpu.native.gate, (y.numel(),), gate, up, y)
+        cpu.call(cpu.native.gate, (cpu.lanes, y.numel()), gate, up, y)
         return y
 
     @staticmethod
@@ -81,7 +81,7 @@ class _Gate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         grads = torch.empty_like(gate), torch.empty_like(up)
-        cpu.call(cpu.native.gate_backward, (grad.numel(),), gate, up, grad.contiguous(), *grads)
+        cpu.call(cpu.native.gate_backward, (cpu.lanes, grad.numel()), gate, up, grad.contiguous(), *grads)
         return grads
 
 

@@ -120,7 +120,7 @@ def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The forward product of a contiguous `x`. The result is no view, so callers may change it in place."""
     columns, depth = weight.shape
-    gemm: Callable[..., None]
+    gemm: Callable[..., bytes | None]
     if int16.takes(columns, depth):
         gemm = partial(cpu.native.gemm_int16, int16.address_of_rounded(weight))
     elif x.numel() // depth <= cpu.max_rows or _beats_blas(weight):

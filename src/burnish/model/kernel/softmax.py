@@ -16,8 +16,8 @@ class Softmax:
         self._logits, self._temperature = logits.detach().contiguous(), temperature
         self._native = cpu.takes(logits, multiple=1)
         if self._native:
-            self._summary = logits.new_empty(len(logits), 3)
-            cpu.call(cpu.native.summarise_softmax, (*logits.shape, temperature), self._logits, self._summary)
+            self._summary, self._scalars = logits.new_empty(len(logits), 3), (cpu.lanes, *logits.shape, temperature)
+            cpu.call(cpu.native.summarise_softmax, self._scalars, self._logits, self._summary)
         else:
             self._logps = (self._logits if temperature == 1 else self._logits / temperature).log_softmax(-1)
 
@@ -37,7 +37,7 @@ class Softmax:
         factors = self._logits.new_ones(len(self._logits)) if factors is None else factors.contiguous()
         out = torch.empty_like(self._logits)
         tensors = (self._logits, self._summary, factors, out)
-        cpu.call(cpu.native.scale_softmax, (*out.shape, self._temperature), *tensors)
+        cpu.call(cpu.native.scale_softmax, self._scalars, *tensors)
         return out
 
     def entropies(self) -> Tensor:

@@ -4,6 +4,9 @@ Streaming the weights empties the caches, so the Python between two products run
 a pass does the same arithmetic without that Python.
 """
 
+import itertools
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from burnish.model.kernel import cpu
 
@@ -29,7 +33,9 @@ class Tape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.is_playable = True
-        self._calls: list[Callable[[], object]] = []
+        self._calls: list[cpu.Recorded] = []
+        self._steps: list[Callable[[], object]] = []
+        self._pool = _Pool()
         self._alive: list[object] = []
         """The kernel's calls hold only addresses."""
 
@@ -41,21 +47,77 @@ class Tape(TorchDispatchMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
         cpu.recorded_calls.reset(self._token)
+        for kind, calls in itertools.groupby(self._calls, type):
+            run: list[Any] = list(calls)
+            self._steps += [partial(cpu.native.play, torch.get_num_threads(), b"".join(run))] if kind is bytes else run
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = partial(func, *args, **(kwargs or {}))
-        result = call()
-        self._alive.append(result)
-        if func.is_view or func.overloadpacket.__name__ in _ALLOCATIONS:
+        result = func(*args, **(kwargs or {}))
+        if func.is_view:
+            self._alive.append(self._pool.unheld(result))
             return result
+        if func.overloadpacket.__name__ in _ALLOCATIONS:
+            return self._pool.like(result)
         if not isinstance(result, Tensor) or not _UNREPEATABLE.isdisjoint(func.tags):
             self.is_playable = False
-        elif func is torch.ops.aten.add.Tensor:  # A layer's two residuals, which need no copy.
-            self._calls.append(partial(torch.add, *args, **(kwargs or {}), out=result))
+            return result
+        inputs, options = self._pool.unheld((args, kwargs or {}))
+        call = partial(func, *inputs, **options)
+        if func._schema.is_mutable:
+            self._calls.append(call)
+            return result
+        result = self._pool.like(result).copy_(result)
+        if func is torch.ops.aten.add.Tensor and not kwargs and _is_plain_sum(args, result):
+            self._alive.append(inputs)
+            cpu.call(cpu.native.add, (result.numel(),), *args, result)
         else:
-            self._calls.append(call if func._schema.is_mutable else lambda: result.copy_(call()))
+            out = self._pool.unheld(result)
+            self._calls.append(lambda: out.copy_(call()))
         return result
 
     def play(self) -> None:
-        for call in self._calls:
-            call()
+        for step in self._steps:
+            step()
+
+
+def _is_plain_sum(terms: tuple[Any, ...], result: Tensor) -> bool:
+    """As a layer's two residuals are."""
+    return cpu.takes(result, *terms) and all(
+        each.shape == result.shape and each.is_contiguous() for each in (result, *terms)
+    )
+
+
+class _Pool:
+    """Memory that is lent again once the pass has let go of it. Every layer then works in the same few
+    blocks, which stay in the cache."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, Tensor] = {}
+        """By address."""
+        self._free = defaultdict[int, list[Tensor]](list)
+        """By size."""
+
+    def like(self, tensor: Tensor) -> Tensor:
+        """An empty tensor with the same shape, strides and dtype."""
+        if not (size := tensor.untyped_storage().nbytes()):
+            return tensor
+        free = self._free[size]
+        block = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._blocks[block.data_ptr()] = block
+        # The loan lives as long as any view of the tensor does.
+        loan = block.numpy()
+        weakref.finalize(loan, free.append, block)
+        return _laid_out(torch.from_numpy(loan), tensor)
+
+    def unheld(self, values: Any) -> Any:
+        """With each lent tensor replaced by one on the same memory that is no loan."""
+
+        def alias(tensor: Tensor) -> Tensor:
+            block = self._blocks.get(tensor.untyped_storage().data_ptr())
+            return tensor if block is None else _laid_out(block, tensor)
+
+        return tree_map_only(Tensor, alias, values)
+
+
+def _laid_out(block: Tensor, like: Tensor) -> Tensor:
+    return like.new_empty(0).set_(block.untyped_storage(), like.storage_offset(), like.shape, like.stride())

@@ -10,6 +10,7 @@
 #include <float.h>
 
 #include "gemm.h"
+#include "work.h"
 
 /* The root of 2^31, less the most that rounding a block can add to its norm. */
 #define LARGEST_NORM 46320.0f
@@ -72,8 +73,12 @@ static inline ptrdiff_t row_words(ptrdiff_t size) {
 }
 
 /* As copy_rows, with row_words(size) a slot. */
-void copy_rounded_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows, Words *kept, const int *slots,
-                       int threads);
+Work copy_rounded_rows;
 
-/* As gemm_avx2. `rounded` is NULL, or what round_operand made of b, which gives the same result sooner. */
-void gemm_int16(Strips by, Product product, const Words *rounded, int threads);
+typedef struct {
+    Product product;
+    Strips by;
+    const Words *rounded; /* NULL, or what round_operand made of b, which gives the same result sooner */
+} RoundedProduct;
+
+Work gemm_int16;

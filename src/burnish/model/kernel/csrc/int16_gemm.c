@@ -117,18 +117,16 @@ INLINE Grid grid_for(Product p, int threads) {
     return best;
 }
 
-TARGET void gemm_int16(Strips by, Product p, const Words *rounded, int threads) {
-#pragma omp parallel num_threads(threads)
-    {
-        const Grid grid = grid_for(p, omp_get_num_threads());
-        const ptrdiff_t row = omp_get_thread_num() / grid.across * grid.rows;
-        const ptrdiff_t column = omp_get_thread_num() % grid.across * grid.columns;
-        if (row < p.rows && column < p.columns) {
-            const Product own = cut(cut(p, ROWS, row, grid.rows), COLUMNS, column, grid.columns);
-            if (rounded) multiply_by_rounded(by, own, rounded, column, p.columns);
-            else round_and_multiply(by, own);
-        }
-    }
+TARGET void gemm_int16(const void *arguments) {
+    const RoundedProduct *r = arguments;
+    const Product p = r->product;
+    const Grid grid = grid_for(p, omp_get_num_threads());
+    const ptrdiff_t row = omp_get_thread_num() / grid.across * grid.rows;
+    const ptrdiff_t column = omp_get_thread_num() % grid.across * grid.columns;
+    if (row >= p.rows || column >= p.columns) return;
+    const Product own = cut(cut(p, ROWS, row, grid.rows), COLUMNS, column, grid.columns);
+    if (r->rounded) multiply_by_rounded(r->by, own, r->rounded, column, p.columns);
+    else round_and_multiply(r->by, own);
 }
 
 TARGET void round_operand(Strips by, Words *to, Matrix b, ptrdiff_t depth, ptrdiff_t columns, int threads) {

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "int16.h"
+#include "rows.h"
 #include "vector.h"
 
 /* For values that are only stored. No block of integers reaches it. */
@@ -136,16 +137,14 @@ INLINE void recall_row(float *row, const Words *slot, ptrdiff_t size) {
     }
 }
 
-TARGET void copy_rounded_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows, Words *kept, const int *slots,
-                              int threads) {
-#pragma omp parallel num_threads(threads) if (count * size > WORTH_THREADS)
-    {
+TARGET void copy_rounded_rows(const void *arguments) {
+    const Keeping c = *(const Keeping *)arguments;
 #pragma omp for nowait
-        for (ptrdiff_t i = 0; i < count; i++) {
-            if (slots[i] < 0) continue;
-            if (scatter) keep_row(kept + slots[i] * row_words(size), rows + i * size, size);
-            else recall_row(rows + i * size, kept + slots[i] * row_words(size), size);
-        }
-        _mm_sfence();
+    for (ptrdiff_t i = 0; i < c.count; i++) {
+        if (c.slots[i] < 0) continue;
+        Words *slot = (Words *)c.kept + c.slots[i] * row_words(c.size);
+        if (c.scatter) keep_row(slot, c.rows + i * c.size, c.size);
+        else recall_row(c.rows + i * c.size, slot, c.size);
     }
+    _mm_sfence();
 }

@@ -5,8 +5,30 @@
 
 #include "gemm.h"
 #include "int16.h"
-#include "rows.h"
-#include "tree.h"
+#include "wide.h"
+
+/* A binding that is made of one Work returns its call as bytes, which `play` makes again. */
+typedef struct {
+    Work *work;
+    union {
+        RoundedProduct product;
+        Norm norm;
+        Sum sum;
+        Rotation rotation;
+        Keeping keeping;
+        Decoding decoding;
+        Gate gate;
+        Softmax softmax;
+    } with;
+} Call;
+
+static PyObject *perform(const Call *call, int threads, ptrdiff_t floats) {
+    Py_BEGIN_ALLOW_THREADS
+#pragma omp parallel num_threads(threads) if (floats > WORTH_THREADS)
+    call->work(&call->with);
+    Py_END_ALLOW_THREADS
+    return PyBytes_FromStringAndSize((const char *)call, sizeof *call);
+}
 
 /* Holds each calling thread's scratch space, so that no product pays for page faults. */
 static pthread_key_t scratch_key;
@@ -51,8 +73,6 @@ static PyObject *multiply(const Py_ssize_t *v, bool in_int16, const Words *round
     if ((lanes != 8 && lanes != 16) || lanes > widest_lanes())
         return PyErr_Format(PyExc_ValueError, "this CPU has no kernel with %zd lanes", lanes);
     if (!v[A] || !v[B] || !v[C]) return PyErr_Format(PyExc_ValueError, "a tensor in the product has no storage");
-    float *scratch = thread_scratch();
-    if (!scratch) return PyErr_NoMemory();
 
     Product product = {
         .rows = v[ROWS], .columns = v[COLUMNS], .depth = v[DEPTH],
@@ -60,9 +80,12 @@ static PyObject *multiply(const Py_ssize_t *v, bool in_int16, const Words *round
         .b = {(const float *)v[B], v[B_ROW], v[B_COLUMN]},
         .c = (float *)v[C], .c_stride = v[C_ROW], .accumulate = v[ADD],
     };
+    if (in_int16)
+        return perform(&(Call){gemm_int16, {{product, strips_for(lanes), rounded}}}, (int)v[THREADS], PTRDIFF_MAX);
+    float *scratch = thread_scratch();
+    if (!scratch) return PyErr_NoMemory();
     Py_BEGIN_ALLOW_THREADS
-    if (in_int16) gemm_int16(strips_for(lanes), product, rounded, (int)v[THREADS]);
-    else (lanes == 16 ? gemm_avx512 : gemm_avx2)(product, scratch, (int)v[THREADS]);
+    (lanes == 16 ? gemm_avx512 : gemm_avx2)(product, scratch, (int)v[THREADS]);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -111,12 +134,31 @@ BINDING(round_weight) {
     Py_RETURN_NONE;
 }
 
+BINDING(play) {
+    PyObject *calls;
+    READ("S", &calls);
+    const Call *first = (const Call *)PyBytes_AsString(calls), *end = first + PyBytes_Size(calls) / sizeof(Call);
+    Py_BEGIN_ALLOW_THREADS
+#pragma omp parallel num_threads(threads)
+    for (const Call *call = first; call < end; call++) {
+        call->work(&call->with);
+#pragma omp barrier
+    }
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+/* The widest that `lanes` allows, of those whose vectors `size` fills. */
+static const Wide *wide(ptrdiff_t lanes, ptrdiff_t size) {
+    return lanes == 16 && size % 16 == 0 && widest_lanes() == 16 ? &wide_avx512 : &wide_avx2;
+}
+
+enum { ANY_SIZE = 0 };
+
 BINDING(normalise) {
     Norm n;
-    float *y;
-    READ("nnffO&O&O&", &n.rows, &n.size, &n.offset, &n.epsilon, AT(n.x), AT(n.weight), AT(y));
-    normalise(n, y, threads);
-    Py_RETURN_NONE;
+    READ("nnffO&O&O&", &n.rows, &n.size, &n.offset, &n.epsilon, AT(n.x), AT(n.weight), AT(n.y));
+    return perform(&(Call){normalise, {.norm = n}}, threads, n.rows * n.size);
 }
 
 BINDING(normalise_backward) {
@@ -128,74 +170,65 @@ BINDING(normalise_backward) {
     Py_RETURN_NONE;
 }
 
+BINDING(add) {
+    Sum s;
+    READ("nO&O&O&", &s.size, AT(s.x), AT(s.y), AT(s.out));
+    return perform(&(Call){add, {.sum = s}}, threads, s.size);
+}
+
 BINDING(gate) {
-    ptrdiff_t size;
-    float *x, *up, *y;
-    READ("nO&O&O&", &size, AT(x), AT(up), AT(y));
-    gate(size, x, up, y, threads);
-    Py_RETURN_NONE;
+    ptrdiff_t lanes;
+    Gate g;
+    READ("nnO&O&O&", &lanes, &g.size, AT(g.gate), AT(g.up), AT(g.y));
+    return perform(&(Call){wide(lanes, g.size)->gate, {.gate = g}}, threads, g.size);
 }
 
 BINDING(gate_backward) {
-    ptrdiff_t size;
-    float *x, *up, *grad_y, *grad_x, *grad_up;
-    READ("nO&O&O&O&O&", &size, AT(x), AT(up), AT(grad_y), AT(grad_x), AT(grad_up));
-    gate_backward(size, x, up, grad_y, grad_x, grad_up, threads);
-    Py_RETURN_NONE;
+    ptrdiff_t lanes;
+    Gate g;
+    READ("nnO&O&O&O&O&", &lanes, &g.size, AT(g.gate), AT(g.up), AT(g.y), AT(g.grad_gate), AT(g.grad_up));
+    return perform(&(Call){wide(lanes, g.size)->gate_backward, {.gate = g}}, threads, g.size);
 }
 
 BINDING(rotate) {
     Rotation r;
-    float *y;
     READ("nnnnnpO&O&O&O&", &r.tokens, &r.heads, &r.size, &r.token_stride, &r.head_stride, &r.transposed, AT(r.x),
-         AT(r.cos), AT(r.sin), AT(y));
-    rotate(r, y, threads);
-    Py_RETURN_NONE;
+         AT(r.cos), AT(r.sin), AT(r.y));
+    return perform(&(Call){rotate, {.rotation = r}}, threads, r.tokens * r.heads * r.size);
 }
 
 BINDING(summarise_softmax) {
+    ptrdiff_t lanes;
     Softmax s;
-    float *summary;
-    READ("nnfO&O&", &s.rows, &s.size, &s.temperature, AT(s.logits), AT(summary));
-    summarise_softmax(s, summary, threads);
-    Py_RETURN_NONE;
+    READ("nnnfO&O&", &lanes, &s.rows, &s.size, &s.temperature, AT(s.logits), AT(s.summary));
+    return perform(&(Call){wide(lanes, ANY_SIZE)->summarise_softmax, {.softmax = s}}, threads, s.rows * s.size);
 }
 
 BINDING(scale_softmax) {
+    ptrdiff_t lanes;
     Softmax s;
-    float *summary, *factors, *out;
-    READ("nnfO&O&O&O&", &s.rows, &s.size, &s.temperature, AT(s.logits), AT(summary), AT(factors), AT(out));
-    scale_softmax(s, summary, factors, out, threads);
-    Py_RETURN_NONE;
+    READ("nnnfO&O&O&O&", &lanes, &s.rows, &s.size, &s.temperature, AT(s.logits), AT(s.summary), AT(s.factors),
+         AT(s.out));
+    return perform(&(Call){wide(lanes, ANY_SIZE)->scale_softmax, {.softmax = s}}, threads, s.rows * s.size);
 }
 
 BINDING(attend_decoding) {
+    ptrdiff_t lanes;
     Decoding d;
-    READ("nnnnnnnnnfO&O&O&O&O&O&O&O&", &d.rows, &d.key_heads, &d.repeats, &d.size, &d.page, &d.width,
-         &d.lengths_stride, &d.table_stride, &d.window, &d.scale, AT(d.query), AT(d.key), AT(d.value), AT(d.keys),
-         AT(d.values), AT(d.lengths), AT(d.table), AT(d.out));
-    if (!attend_decoding(d, threads)) return PyErr_NoMemory();
-    Py_RETURN_NONE;
+    READ("nnnnnnnnnfO&O&O&O&O&O&O&O&", &lanes, &d.rows, &d.key_heads, &d.repeats, &d.size, &d.page, &d.lengths_stride,
+         &d.table_stride, &d.window, &d.scale, AT(d.query), AT(d.key), AT(d.value), AT(d.keys), AT(d.values),
+         AT(d.lengths), AT(d.table), AT(d.out));
+    return perform(&(Call){wide(lanes, d.size)->attend_decoding, {.decoding = d}}, threads, PTRDIFF_MAX);
 }
 
-BINDING(copy_rows) {
-    ptrdiff_t count, size;
-    int scatter, *slots;
-    float *rows, *kept;
-    READ("nnpO&O&O&", &count, &size, &scatter, AT(rows), AT(kept), AT(slots));
-    copy_rows(count, size, scatter, rows, kept, slots, threads);
-    Py_RETURN_NONE;
+static PyObject *keep(Work *work, PyObject *args) {
+    Keeping k;
+    READ("nnpO&O&O&", &k.count, &k.size, &k.scatter, AT(k.rows), AT(k.kept), AT(k.slots));
+    return perform(&(Call){work, {.keeping = k}}, threads, k.count * k.size);
 }
 
-BINDING(copy_rounded_rows) {
-    ptrdiff_t count, size;
-    int scatter, *slots;
-    float *rows;
-    Words *kept;
-    READ("nnpO&O&O&", &count, &size, &scatter, AT(rows), AT(kept), AT(slots));
-    copy_rounded_rows(count, size, scatter, rows, kept, slots, threads);
-    Py_RETURN_NONE;
-}
+BINDING(copy_rows) { return keep(copy_rows, args); }
+BINDING(copy_rounded_rows) { return keep(copy_rounded_rows, args); }
 
 BINDING(unpack_blocks) {
     ptrdiff_t blocks;
@@ -215,30 +248,25 @@ BINDING(step_delta_rule) {
     Py_RETURN_NONE;
 }
 
-/* A converter from a number of lanes. */
-static int small_gemm(PyObject *number, void *pointer) {
-    const bool is_wide = PyLong_AsLong(number) == 16 && widest_lanes() == 16;
-    *(void (**)(Product))pointer = is_wide ? small_gemm_avx512 : small_gemm_avx2;
-    return !PyErr_Occurred();
-}
-
-#define TREE_FORMAT "O&nnnnnifO&O&O&O&O&O&"
-#define TREE_FIELDS(t)                                                                                      \
-    small_gemm, &t.multiply, &t.queries, &t.keys, &t.key_heads, &t.repeats, &t.size, &t.window, &t.scale, \
-        AT(t.query), AT(t.key), AT(t.value), AT(t.spans), AT(t.out), AT(t.softmax)
+#define TREE_FORMAT "nnnnnnifO&O&O&O&O&O&"
+#define TREE_FIELDS(t)                                                                                       \
+    &lanes, &t.queries, &t.keys, &t.key_heads, &t.repeats, &t.size, &t.window, &t.scale, AT(t.query), AT(t.key), \
+        AT(t.value), AT(t.spans), AT(t.out), AT(t.softmax)
 
 BINDING(attend_tree) {
+    ptrdiff_t lanes;
     TreeAttention t;
     READ(TREE_FORMAT, TREE_FIELDS(t));
-    if (!attend_tree(t, threads)) return PyErr_NoMemory();
+    if (!wide(lanes, t.size)->attend_tree(t, threads)) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
 
 BINDING(attend_tree_backward) {
+    ptrdiff_t lanes;
     TreeAttention t;
     TreeGradients g;
     READ("n" TREE_FORMAT "O&O&O&O&", &g.shares, TREE_FIELDS(t), AT(g.out), AT(g.query), AT(g.key), AT(g.value));
-    if (!attend_tree_backward(t, g, threads)) return PyErr_NoMemory();
+    if (!wide(lanes, t.size)->attend_tree_backward(t, g, threads)) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
 
@@ -259,7 +287,7 @@ static PyMethodDef methods[] = {
     LISTED(attend_tree), LISTED(attend_tree_backward), LISTED(unpack_blocks), LISTED(step_delta_rule),
     {"gemm", (PyCFunction)(void (*)(void))gemm, METH_FASTCALL, "c = a @ b, or c += a @ b, on raw fp32 memory."},
     {"gemm_int16", (PyCFunction)(void (*)(void))bound_gemm_int16, METH_FASTCALL, "The same, in 16-bit integers."},
-    LISTED(round_weight), LISTED(copy_rounded_rows),
+    LISTED(round_weight), LISTED(copy_rounded_rows), LISTED(add), LISTED(play),
     {"rounded_bytes", rounded_bytes, METH_VARARGS, "What round_weight writes for [columns, depth]."},
     {"rounded_row_bytes", rounded_row_bytes, METH_O, "A slot of copy_rounded_rows, for rows of this size."},
     {"gains_by_int16", gains_by_int16, METH_NOARGS, "Whether this CPU multiplies 16-bit integers faster than floats."},

@@ -8,7 +8,6 @@
 #include <string.h>
 
 #include "vector.h"
-#include "vector_math.h"
 
 INLINE float inverse_rms(const float *x, Norm n) {
     Vector sum = {0};
@@ -16,12 +15,13 @@ INLINE float inverse_rms(const float *x, Norm n) {
     return 1 / sqrtf(sum_lanes(sum) / n.size + n.epsilon);
 }
 
-TARGET void normalise(Norm n, float *y, int threads) {
-#pragma omp parallel for num_threads(threads) if (n.rows * n.size > WORTH_THREADS)
+TARGET void normalise(const void *arguments) {
+    const Norm n = *(const Norm *)arguments;
+#pragma omp for nowait
     for (ptrdiff_t i = 0; i < n.rows; i++) {
         const float *x = n.x + i * n.size, scale = inverse_rms(x, n);
         for (ptrdiff_t k = 0; k < n.size; k += LANES)
-            store(y + i * n.size + k, load(x + k) * scale * (n.offset + load(n.weight + k)), false);
+            store(n.y + i * n.size + k, load(x + k) * scale * (n.offset + load(n.weight + k)), false);
     }
 }
 
@@ -44,35 +44,21 @@ TARGET void normalise_backward(Norm n, const float *grad_y, float *grad_x, float
         }
 }
 
-INLINE Vector sigmoid(Vector x) {
-    const Vector small = exponential(_mm256_or_ps(x, _mm256_set1_ps(-0.f))); /* exp(-|x|) */
-    return _mm256_blendv_ps(_mm256_set1_ps(1), small, x) / (1 + small);
+TARGET void add(const void *arguments) {
+    const Sum s = *(const Sum *)arguments;
+#pragma omp for nowait
+    for (ptrdiff_t k = 0; k < s.size; k += LANES) store(s.out + k, load(s.x + k) + load(s.y + k), false);
 }
 
-TARGET void gate(ptrdiff_t size, const float *gate, const float *up, float *y, int threads) {
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (ptrdiff_t k = 0; k < size; k += LANES)
-        store(y + k, load(gate + k) * sigmoid(load(gate + k)) * load(up + k), false);
-}
-
-TARGET void gate_backward(ptrdiff_t size, const float *gate, const float *up, const float *grad_y, float *grad_gate,
-                          float *grad_up, int threads) {
-#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
-    for (ptrdiff_t k = 0; k < size; k += LANES) {
-        const Vector x = load(gate + k), share = sigmoid(x), grad = load(grad_y + k) * share;
-        store(grad_gate + k, grad * load(up + k) * (1 + x * (1 - share)), false);
-        store(grad_up + k, grad * x, false);
-    }
-}
-
-TARGET void rotate(Rotation r, float *y, int threads) {
+TARGET void rotate(const void *arguments) {
+    const Rotation r = *(const Rotation *)arguments;
     const ptrdiff_t half = r.size / 2;
-#pragma omp parallel for num_threads(threads) if (r.tokens * r.heads * r.size > WORTH_THREADS)
+#pragma omp for nowait
     for (ptrdiff_t t = 0; t < r.tokens; t++)
         for (ptrdiff_t h = 0; h < r.heads; h++) {
             const float *x = r.x + t * r.token_stride + h * r.head_stride;
             const float *cos = r.cos + t * r.size, *sin = r.sin + t * r.size;
-            float *out = y + (t * r.heads + h) * r.size;
+            float *out = r.y + (t * r.heads + h) * r.size;
             for (ptrdiff_t k = 0; k < half; k += LANES) {
                 const Vector first = load(x + k), second = load(x + half + k);
                 const Vector down = -load(sin + k), up = load(sin + half + k);
@@ -82,65 +68,19 @@ TARGET void rotate(Rotation r, float *y, int threads) {
         }
 }
 
-/* A row's vector at `k`. Past the row's end it holds -inf, which has no weight. */
-INLINE Vector logits_at(const float *row, ptrdiff_t k, ptrdiff_t size) {
-    if (k + LANES <= size) return load(row + k);
-    Vector last = _mm256_set1_ps(-INFINITY);
-    for (int i = 0; i < size - k; i++) last[i] = row[k + i];
-    return last;
-}
-
-TARGET void summarise_softmax(Softmax s, float *summary, int threads) {
-#pragma omp parallel for num_threads(threads) if (s.rows * s.size > WORTH_THREADS)
-    for (ptrdiff_t i = 0; i < s.rows; i++) {
-        const float *row = s.logits + i * s.size, coolness = 1 / s.temperature;
-        Vector tops = _mm256_set1_ps(-INFINITY);
-        for (ptrdiff_t k = 0; k < s.size; k += LANES) tops = _mm256_max_ps(tops, logits_at(row, k, s.size));
-        const float top = largest((const float *)&tops, LANES);
-        /* Short sums go into doubles: a long sum in floats would drop the many unlikely tokens. */
-        double total = 0, moment = 0;
-        for (ptrdiff_t start = 0; start < s.size; start += 32 * LANES) {
-            Vector weights = {0}, moments = {0};
-            for (ptrdiff_t k = start; k < min(start + 32 * LANES, s.size); k += LANES) {
-                const Vector shifted = (logits_at(row, k, s.size) - top) * coolness, weight = exponential(shifted);
-                weights += weight;
-                moments += weight * _mm256_max_ps(shifted, _mm256_set1_ps(-100));
-            }
-            total += sum_lanes(weights), moment += sum_lanes(moments);
-        }
-        summary[3 * i] = top, summary[3 * i + 1] = log(total), summary[3 * i + 2] = log(total) - moment / total;
-    }
-}
-
-TARGET void scale_softmax(Softmax s, const float *summary, const float *factors, float *out, int threads) {
-#pragma omp parallel for num_threads(threads) if (s.rows * s.size > WORTH_THREADS)
-    for (ptrdiff_t i = 0; i < s.rows; i++) {
-        const float *row = s.logits + i * s.size, coolness = 1 / s.temperature;
-        const float top = summary[3 * i], factor = factors[i] * expf(-summary[3 * i + 1]);
-        for (ptrdiff_t k = 0; k < s.size; k += LANES) {
-            const Vector value = exponential((logits_at(row, k, s.size) - top) * coolness) * factor;
-            if (k + LANES <= s.size) store(out + i * s.size + k, value, false);
-            else memcpy(out + i * s.size + k, &value, (s.size - k) * sizeof(float));
-        }
-    }
-}
-
 /* What is kept is not read for a long time, so it goes past the caches where its alignment allows. */
-TARGET void copy_rows(ptrdiff_t count, ptrdiff_t size, int scatter, float *rows, float *kept, const int *slots,
-                      int threads) {
-    const bool streams = scatter && size % LINE_FLOATS == 0 && (size_t)kept % 64 == 0;
-#pragma omp parallel num_threads(threads) if (count * size > WORTH_THREADS)
-    {
+TARGET void copy_rows(const void *arguments) {
+    const Keeping c = *(const Keeping *)arguments;
+    const bool streams = c.scatter && c.size % LINE_FLOATS == 0 && (size_t)c.kept % 64 == 0;
 #pragma omp for nowait
-        for (ptrdiff_t i = 0; i < count; i++) {
-            if (slots[i] < 0) continue;
-            float *row = rows + i * size, *slot = kept + slots[i] * size;
-            if (streams)
-                for (ptrdiff_t k = 0; k < size; k += LANES) _mm256_stream_ps(slot + k, load(row + k));
-            else memcpy(scatter ? slot : row, scatter ? row : slot, size * sizeof(float));
-        }
-        _mm_sfence();
+    for (ptrdiff_t i = 0; i < c.count; i++) {
+        if (c.slots[i] < 0) continue;
+        float *row = c.rows + i * c.size, *slot = (float *)c.kept + c.slots[i] * c.size;
+        if (streams)
+            for (ptrdiff_t k = 0; k < c.size; k += LANES) _mm256_stream_ps(slot + k, load(row + k));
+        else memcpy(c.scatter ? slot : row, c.scatter ? row : slot, c.size * sizeof(float));
     }
+    _mm_sfence();
 }
 
 TARGET void unpack_blocks(ptrdiff_t blocks, const unsigned char *packed, const float *scales, const float *levels,

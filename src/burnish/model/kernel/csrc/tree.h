@@ -14,7 +14,6 @@ typedef struct {
     float scale;
     float *out;     /* as query */
     float *softmax; /* [queries, key_heads, repeats, 2]: the largest score, and 1 over the sum of weights */
-    void (*multiply)(Product);
 } TreeAttention;
 
 /* Tiles add to the same keys, so they are dealt into shares, each with sums of its own that start at zero. */
@@ -24,7 +23,3 @@ typedef struct {
     float *key, *value; /* [shares, keys, key_heads, size] */
     ptrdiff_t shares;
 } TreeGradients;
-
-/* Both return 0 if memory ran out. */
-int attend_tree(TreeAttention t, int threads);
-int attend_tree_backward(TreeAttention t, TreeGradients g, int threads);

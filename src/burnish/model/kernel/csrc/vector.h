@@ -10,7 +10,6 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 enum { LINE_FLOATS = 16 };
-enum { WORTH_THREADS = 1 << 14 }; /* floats that repay waking a thread */
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef float UnalignedVector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));

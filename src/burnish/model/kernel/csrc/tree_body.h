@@ -3,22 +3,17 @@
  * A tile of queries meets only the keys that one of them sees, a chunk at a time. Scores are laid out
  * [key, query], so that a softmax runs down whole vectors, and every product is one of gemm_tiles.h.
  */
-#define TARGET __attribute__((target("avx2,fma")))
-#define LANES 8
-
-#include "tree.h"
+#pragma once
 
 #include <math.h>
 #include <omp.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "vector.h"
+#include "tree.h"
 #include "vector_math.h"
 
 enum { TILE = 16, CHUNK = 96 };
-
-typedef int Integers __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 /* One thread's work on one tile and one key head. A column is a query's repeat: [repeat, TILE]. */
 typedef struct {
@@ -96,7 +91,7 @@ INLINE bool next_chunk(Tile *w) {
             const Integers enters = ((Integers *)w->enters)[v], distances = ((Integers *)w->positions)[v] - span[2];
             any |= w->seen[w->keys_held][v] = (enters >= span[0]) & (enters < span[1]) & (distances < t->window);
         }
-        if (_mm256_testz_si256((__m256i)any, (__m256i)any)) continue;
+        if (!is_any_negative(any)) continue;
         const ptrdiff_t at = (w->next_key * t->key_heads + w->head) * size;
         copy(w->keys + w->keys_held * size, 0, t->key + at, 0, 1, size, false);
         copy(w->values + w->keys_held * size, 0, t->value + at, 0, 1, size, false);
@@ -108,26 +103,26 @@ INLINE bool next_chunk(Tile *w) {
 /* to [keys, columns] = rows [keys, size] @ by [size, columns] */
 INLINE void across(const Tile *w, float *to, const float *rows, const float *by) {
     const ptrdiff_t size = w->t->size, n = w->columns;
-    w->t->multiply((Product){w->keys_held, n, size, {rows, size, 1}, {by, n, 1}, to, n, false});
+    SMALL_GEMM((Product){w->keys_held, n, size, {rows, size, 1}, {by, n, 1}, to, n, false});
 }
 
 /* results [size, columns] += rows.T @ weights [keys, columns] */
 INLINE void mix(const Tile *w, const float *rows, const float *weights) {
     const ptrdiff_t size = w->t->size, n = w->columns;
-    w->t->multiply((Product){size, n, w->keys_held, {rows, 1, size}, {weights, n, 1}, w->results, n, true});
+    SMALL_GEMM((Product){size, n, w->keys_held, {rows, 1, size}, {weights, n, 1}, w->results, n, true});
 }
 
 /* Adds weights [keys, columns] @ rows [columns, size] to the keys' places in `to`. It overwrites the values. */
 INLINE void hand_back(const Tile *w, float *to, const float *weights, const float *rows) {
     const ptrdiff_t size = w->t->size, n = w->columns;
-    w->t->multiply((Product){w->keys_held, size, n, {weights, n, 1}, {rows, size, 1}, w->values, size, false});
+    SMALL_GEMM((Product){w->keys_held, size, n, {weights, n, 1}, {rows, size, 1}, w->values, size, false});
     for (ptrdiff_t j = 0; j < w->keys_held; j++)
         copy(to + (w->places[j] * w->t->key_heads + w->head) * size, 0, w->values + j * size, 0, 1, size, true);
 }
 
 INLINE Vector score_at(const Tile *w, ptrdiff_t key, ptrdiff_t column) {
-    const Vector seen = (Vector)w->seen[key][column % TILE / LANES];
-    return _mm256_blendv_ps(_mm256_set1_ps(-INFINITY), load(w->scores + key * w->columns + column), seen);
+    const Integers seen = w->seen[key][column % TILE / LANES];
+    return where_negative(seen, load(w->scores + key * w->columns + column), everywhere(-INFINITY));
 }
 
 static TARGET void forward_tile(const TreeAttention *t, ptrdiff_t head, ptrdiff_t first, float *scratch) {
@@ -140,7 +135,7 @@ static TARGET void forward_tile(const TreeAttention *t, ptrdiff_t head, ptrdiff_
         across(&w, w.scores, w.keys, w.query_columns);
         for (ptrdiff_t c = 0; c < w.columns; c += LANES) {
             Vector top = load(w.tops + c), total = {0};
-            for (ptrdiff_t j = 0; j < w.keys_held; j++) top = _mm256_max_ps(top, score_at(&w, j, c));
+            for (ptrdiff_t j = 0; j < w.keys_held; j++) top = larger(top, score_at(&w, j, c));
             for (ptrdiff_t j = 0; j < w.keys_held; j++) {
                 const Vector weight = exponential(score_at(&w, j, c) - top);
                 store(w.scores + j * w.columns + c, weight, false);
@@ -196,7 +191,7 @@ static TARGET void backward_tile(const TreeAttention *t, TreeGradients g, ptrdif
     write_tile(&w, g.query, along);
 }
 
-int attend_tree(TreeAttention t, int threads) {
+static int attend_tree(TreeAttention t, int threads) {
     const ptrdiff_t floats = scratch_floats(&t), tiles = (t.queries + TILE - 1) / TILE;
     float *scratch = aligned_alloc(64, threads * floats * sizeof(float));
     if (!scratch) return 0;
@@ -208,7 +203,7 @@ int attend_tree(TreeAttention t, int threads) {
     return 1;
 }
 
-int attend_tree_backward(TreeAttention t, TreeGradients g, int threads) {
+static int attend_tree_backward(TreeAttention t, TreeGradients g, int threads) {
     const ptrdiff_t floats = scratch_floats(&t), area = t.keys * t.key_heads * t.size;
     float *scratch = aligned_alloc(64, threads * floats * sizeof(float));
     if (!scratch) return 0;
