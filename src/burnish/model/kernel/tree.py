@@ -58,10 +58,9 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
-        query, key, *_ = tensors = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
         shares = min(torch.get_num_threads(), MOST_SHARES)
-        grad_query, sums = torch.empty_like(query), key.new_zeros(2, shares, *key.shape)
-        grads = (grad.contiguous(), grad_query, *sums)
-        cpu.call(cpu.native.attend_tree_backward, (shares, *ctx.scalars), *tensors, *grads)
-        return grad_query, sums[0].sum(0), sums[1].sum(0), None, None, None
+        grads = [torch.empty_like(each) for each in tensors[:3]]
+        cpu.call(cpu.native.attend_tree_backward, (shares, *ctx.scalars), *tensors, grad.contiguous(), *grads)
+        return *grads, None, None, None

@@ -16,10 +16,9 @@ typedef struct {
     float *softmax; /* [queries, key_heads, repeats, 2]: the largest score, and 1 over the sum of weights */
 } TreeAttention;
 
-/* Tiles add to the same keys, so they are dealt into shares, each with sums of its own that start at zero. */
+/* Tiles add to the same keys, so they are dealt into shares, each with sums of its own. */
 typedef struct {
     const float *out;
-    float *query;
-    float *key, *value; /* [shares, keys, key_heads, size] */
+    float *query, *key, *value;
     ptrdiff_t shares;
 } TreeGradients;

@@ -1,7 +1,7 @@
 /* Attention over a tree of tokens, and its gradient.
  *
- * A tile of queries meets only the keys that one of them sees, a chunk at a time. Scores are laid out
- * [key, query], so that a softmax runs down whole vectors, and every product is one of gemm_tiles.h.
+ * A tile of queries meets only runs of keys that it sees, a chunk at a time and where they lie. Scores are laid
+ * out [key, query], so that a softmax runs down whole vectors, and every product is one of gemm_tiles.h.
  */
 #pragma once
 
@@ -14,39 +14,39 @@
 #include "vector_math.h"
 
 enum { TILE = 16, CHUNK = 96 };
+enum { LONGEST_GAP = 4 }; /* unseen keys that cost less to mask than to start a chunk after */
+enum { TILE_COST = 32 };  /* what a query takes beside its keys, in keys */
 
 /* One thread's work on one tile and one key head. A column is a query's repeat: [repeat, TILE]. */
 typedef struct {
     const TreeAttention *t;
     ptrdiff_t head, first, count, columns;
     int enters[TILE], positions[TILE];
-    ptrdiff_t next_key, keys_held;
-    int places[CHUNK];
+    ptrdiff_t first_key, keys_held;
     Integers seen[CHUNK][TILE / LANES];
-    float *keys, *values;                          /* [CHUNK, size] */
-    float *scores, *slopes;                        /* [CHUNK, columns] */
-    float *query, *grad;                           /* [columns, size] */
-    float *query_columns, *grad_columns, *results; /* [size, columns] */
-    float *tops, *totals;                          /* [columns] */
+    float *scores, *slopes;              /* [CHUNK, columns] */
+    float *query, *grad, *results;       /* [columns, size] */
+    float *query_columns, *grad_columns; /* [size, columns] */
+    float *tops, *totals;                /* [columns] */
 } Tile;
 
-static ptrdiff_t scratch_floats(const TreeAttention *t) {
-    const ptrdiff_t columns = t->repeats * TILE;
-    return 2 * CHUNK * (t->size + columns) + 5 * t->size * columns + 2 * columns;
-}
+static ptrdiff_t scratch_floats(const TreeAttention *t) { return t->repeats * TILE * (2 * CHUNK + 5 * t->size + 2); }
 
 INLINE float *carve(float **from, ptrdiff_t floats) { return (*from += floats) - floats; }
 
+INLINE const int *span_of_query(const TreeAttention *t, ptrdiff_t query) {
+    return t->spans + 3 * (t->keys - t->queries + query);
+}
+
 INLINE void open_tile(Tile *w, const TreeAttention *t, ptrdiff_t head, ptrdiff_t first, float *scratch) {
     const ptrdiff_t columns = t->repeats * TILE, area = columns * t->size;
-    w->t = t, w->head = head, w->first = first, w->columns = columns, w->next_key = 0;
+    w->t = t, w->head = head, w->first = first, w->columns = columns, w->first_key = w->keys_held = 0;
     w->count = min(TILE, t->queries - first);
     /* A short tile repeats its last query. */
     for (ptrdiff_t i = 0; i < TILE; i++) {
-        const int *span = t->spans + 3 * (t->keys - t->queries + first + min(i, w->count - 1));
+        const int *span = span_of_query(t, first + min(i, w->count - 1));
         w->enters[i] = span[0], w->positions[i] = span[2];
     }
-    w->keys = carve(&scratch, CHUNK * t->size), w->values = carve(&scratch, CHUNK * t->size);
     w->scores = carve(&scratch, CHUNK * columns), w->slopes = carve(&scratch, CHUNK * columns);
     w->query = carve(&scratch, area), w->grad = carve(&scratch, area), w->results = carve(&scratch, area);
     w->query_columns = carve(&scratch, area), w->grad_columns = carve(&scratch, area);
@@ -71,53 +71,63 @@ INLINE void read_tile(const Tile *w, float *rows, float *columns, const float *f
     transpose(columns, w->columns, rows, size, w->columns, size, false);
 }
 
-/* Each column of the results, times its factor. */
+/* Each row of the results, times its factor. */
 INLINE void write_tile(const Tile *w, float *to, const float *factors) {
     const ptrdiff_t size = w->t->size;
-    transpose(w->grad, size, w->results, w->columns, size, w->columns, false);
     for (ptrdiff_t c = 0; c < w->columns; c++)
         for (ptrdiff_t k = 0; k < size && c % TILE < w->count; k += LANES)
-            store(to + head_of(w, c) * size + k, load(w->grad + c * size + k) * factors[c], false);
+            store(to + head_of(w, c) * size + k, load(w->results + c * size + k) * factors[c], false);
 }
 
-/* Gathers the next keys that some query sees. False when there are none left. */
+/* Fetches a column's row of `array`, in this tile or a later one. */
+INLINE void fetch_column(const Tile *w, const float *array, ptrdiff_t column, ptrdiff_t tiles_on) {
+    const TreeAttention *t = w->t;
+    const float *row = array + (head_of(w, column) + tiles_on * TILE * t->key_heads * t->repeats) * t->size;
+    for (ptrdiff_t k = 0; k < t->size; k += LINE_FLOATS) __builtin_prefetch(row + k, 0, 2);
+}
+
+/* Finds the next keys that some query sees. False when there are none left. */
 INLINE bool next_chunk(Tile *w) {
     const TreeAttention *t = w->t;
-    const ptrdiff_t end = t->keys - t->queries + w->first + w->count, size = t->size;
-    for (w->keys_held = 0; w->next_key < end && w->keys_held < CHUNK; w->next_key++) {
-        const int *span = t->spans + 3 * w->next_key;
+    const ptrdiff_t end = t->keys - t->queries + w->first + w->count;
+    ptrdiff_t first = w->first_key + w->keys_held, held = 0;
+    for (ptrdiff_t key = first; key < min(end, first + CHUNK) && key - first - held <= LONGEST_GAP; key++) {
+        const int *span = t->spans + 3 * key;
         Integers any = {0};
         UNROLLED for (int v = 0; v < TILE / LANES; v++) {
             const Integers enters = ((Integers *)w->enters)[v], distances = ((Integers *)w->positions)[v] - span[2];
-            any |= w->seen[w->keys_held][v] = (enters >= span[0]) & (enters < span[1]) & (distances < t->window);
+            any |= w->seen[key - first][v] = (enters >= span[0]) & (enters < span[1]) & (distances < t->window);
         }
-        if (!is_any_negative(any)) continue;
-        const ptrdiff_t at = (w->next_key * t->key_heads + w->head) * size;
-        copy(w->keys + w->keys_held * size, 0, t->key + at, 0, 1, size, false);
-        copy(w->values + w->keys_held * size, 0, t->value + at, 0, 1, size, false);
-        w->places[w->keys_held++] = w->next_key;
+        if (is_any_negative(any)) held = key + 1 - first;
+        else if (!held) first++;
     }
-    return w->keys_held;
+    w->first_key = first, w->keys_held = held;
+    return held;
 }
 
-/* to [keys, columns] = rows [keys, size] @ by [size, columns] */
-INLINE void across(const Tile *w, float *to, const float *rows, const float *by) {
-    const ptrdiff_t size = w->t->size, n = w->columns;
-    SMALL_GEMM((Product){w->keys_held, n, size, {rows, size, 1}, {by, n, 1}, to, n, false});
+/* The chunk's rows of keys, of values or of their gradient. */
+INLINE Matrix chunk_of(const Tile *w, const float *array) {
+    const TreeAttention *t = w->t;
+    return (Matrix){array + (w->first_key * t->key_heads + w->head) * t->size, t->key_heads * t->size, 1};
 }
 
-/* results [size, columns] += rows.T @ weights [keys, columns] */
-INLINE void mix(const Tile *w, const float *rows, const float *weights) {
-    const ptrdiff_t size = w->t->size, n = w->columns;
-    SMALL_GEMM((Product){size, n, w->keys_held, {rows, 1, size}, {weights, n, 1}, w->results, n, true});
+/* to [keys, columns] = chunk [keys, size] @ by [size, columns] */
+INLINE void across(const Tile *w, float *to, const float *array, const float *by) {
+    const ptrdiff_t n = w->columns;
+    SMALL_GEMM((Product){w->keys_held, n, w->t->size, chunk_of(w, array), {by, n, 1}, to, n, false});
 }
 
-/* Adds weights [keys, columns] @ rows [columns, size] to the keys' places in `to`. It overwrites the values. */
-INLINE void hand_back(const Tile *w, float *to, const float *weights, const float *rows) {
+/* results [columns, size] += weights.T @ chunk [keys, size] */
+INLINE void mix(const Tile *w, const float *weights, const float *array) {
     const ptrdiff_t size = w->t->size, n = w->columns;
-    SMALL_GEMM((Product){w->keys_held, size, n, {weights, n, 1}, {rows, size, 1}, w->values, size, false});
-    for (ptrdiff_t j = 0; j < w->keys_held; j++)
-        copy(to + (w->places[j] * w->t->key_heads + w->head) * size, 0, w->values + j * size, 0, 1, size, true);
+    SMALL_GEMM((Product){n, size, w->keys_held, {weights, 1, n}, chunk_of(w, array), w->results, size, true});
+}
+
+/* chunk [keys, size] += weights [keys, columns] @ rows [columns, size] */
+INLINE void hand_back(const Tile *w, float *array, const float *weights, const float *rows) {
+    const ptrdiff_t size = w->t->size, n = w->columns;
+    const Matrix to = chunk_of(w, array);
+    SMALL_GEMM((Product){w->keys_held, size, n, {weights, n, 1}, {rows, size, 1}, (float *)to.data, to.row_stride, true});
 }
 
 INLINE Vector score_at(const Tile *w, ptrdiff_t key, ptrdiff_t column) {
@@ -131,12 +141,14 @@ static TARGET void forward_tile(const TreeAttention *t, ptrdiff_t head, ptrdiff_
     read_tile(&w, w.query, w.query_columns, t->query, t->scale);
     /* Finite, since a query may see no key of the first chunks. */
     for (ptrdiff_t c = 0; c < w.columns; c++) w.tops[c] = -3e38f, w.totals[c] = 0;
-    while (next_chunk(&w)) {
-        across(&w, w.scores, w.keys, w.query_columns);
+    for (ptrdiff_t fetched = 0; next_chunk(&w);) {
+        across(&w, w.scores, t->key, w.query_columns);
         for (ptrdiff_t c = 0; c < w.columns; c += LANES) {
             Vector top = load(w.tops + c), total = {0};
             for (ptrdiff_t j = 0; j < w.keys_held; j++) top = larger(top, score_at(&w, j, c));
             for (ptrdiff_t j = 0; j < w.keys_held; j++) {
+                if (j % 2 && fetched < w.columns)
+                    fetch_column(&w, t->out, fetched, 0), fetch_column(&w, t->query, fetched++, 1);
                 const Vector weight = exponential(score_at(&w, j, c) - top);
                 store(w.scores + j * w.columns + c, weight, false);
                 total += weight;
@@ -144,10 +156,11 @@ static TARGET void forward_tile(const TreeAttention *t, ptrdiff_t head, ptrdiff_
             const Vector shrink = exponential(load(w.tops + c) - top);
             store(w.totals + c, load(w.totals + c) * shrink + total, false);
             store(w.tops + c, top, false);
-            for (float *result = w.results + c; result < w.results + t->size * w.columns; result += w.columns)
-                store(result, load(result) * shrink, false);
+            for (ptrdiff_t lane = 0; lane < LANES; lane++)
+                for (float *result = w.results + (c + lane) * t->size, *end = result + t->size; result < end; result += LANES)
+                    store(result, load(result) * shrink[lane], false);
         }
-        mix(&w, w.values, w.scores);
+        mix(&w, w.scores, t->value);
     }
     for (ptrdiff_t c = 0; c < w.columns; c++) {
         w.totals[c] = 1 / w.totals[c];
@@ -173,17 +186,22 @@ static TARGET void backward_tile(const TreeAttention *t, TreeGradients g, ptrdif
         w.tops[c] = c % TILE < w.count ? t->softmax[2 * at] : 0;
         w.totals[c] = t->softmax[2 * at + 1];
     }
-    while (next_chunk(&w)) {
-        across(&w, w.scores, w.keys, w.query_columns);
-        across(&w, w.slopes, w.values, w.grad_columns);
-        for (ptrdiff_t j = 0; j < w.keys_held; j++)
+    for (ptrdiff_t fetched = 0; next_chunk(&w);) {
+        across(&w, w.scores, t->key, w.query_columns);
+        across(&w, w.slopes, t->value, w.grad_columns);
+        for (ptrdiff_t j = 0; j < w.keys_held; j++) {
+            if (fetched < w.columns) {
+                fetch_column(&w, g.query, fetched, 0), fetch_column(&w, t->query, fetched, 1);
+                fetch_column(&w, g.out, fetched, 1), fetch_column(&w, t->out, fetched++, 1);
+            }
             for (ptrdiff_t c = 0; c < w.columns; c += LANES) {
                 const Vector weight = exponential(score_at(&w, j, c) - load(w.tops + c)) * load(w.totals + c);
                 float *slope = w.slopes + j * w.columns + c;
                 store(w.scores + j * w.columns + c, weight, false);
                 store(slope, weight * (load(slope) - load(along + c)), false);
             }
-        mix(&w, w.keys, w.slopes);
+        }
+        mix(&w, w.slopes, t->key);
         hand_back(&w, g.value, w.scores, w.grad);
         hand_back(&w, g.key, w.slopes, w.query);
     }
@@ -191,29 +209,60 @@ static TARGET void backward_tile(const TreeAttention *t, TreeGradients g, ptrdif
     write_tile(&w, g.query, along);
 }
 
-static int attend_tree(TreeAttention t, int threads) {
-    const ptrdiff_t floats = scratch_floats(&t), tiles = (t.queries + TILE - 1) / TILE;
+INLINE ptrdiff_t cost_of_tile(const TreeAttention *t, ptrdiff_t first) {
+    ptrdiff_t farthest = 0;
+    for (ptrdiff_t i = first; i < min(first + TILE, t->queries); i++)
+        if (span_of_query(t, i)[2] > farthest) farthest = span_of_query(t, i)[2];
+    return TILE_COST + min(farthest, t->window);
+}
+
+/* The first query of a share. Shares are even in work, and consecutive, as the threads' rows are in a product. */
+static TARGET ptrdiff_t start_of_share(const TreeAttention *t, ptrdiff_t share, ptrdiff_t shares) {
+    ptrdiff_t total = 0, first = 0;
+    for (ptrdiff_t i = 0; i < t->queries; i += TILE) total += cost_of_tile(t, i);
+    for (ptrdiff_t left = total * share / shares; first < t->queries && 2 * left > cost_of_tile(t, first); first += TILE)
+        left -= cost_of_tile(t, first);
+    return first;
+}
+
+static TARGET int attend_tree(TreeAttention t, int threads) {
+    const ptrdiff_t floats = scratch_floats(&t);
     float *scratch = aligned_alloc(64, threads * floats * sizeof(float));
     if (!scratch) return 0;
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
-    for (ptrdiff_t head = 0; head < t.key_heads; head++)
-        for (ptrdiff_t tile = 0; tile < tiles; tile++)
-            forward_tile(&t, head, tile * TILE, scratch + omp_get_thread_num() * floats);
+#pragma omp parallel for collapse(2) schedule(static) num_threads(threads)
+    for (ptrdiff_t share = 0; share < threads; share++)
+        for (ptrdiff_t head = 0; head < t.key_heads; head++) {
+            const ptrdiff_t end = start_of_share(&t, share + 1, threads);
+            for (ptrdiff_t first = start_of_share(&t, share, threads); first < end; first += TILE)
+                forward_tile(&t, head, first, scratch + omp_get_thread_num() * floats);
+        }
     free(scratch);
     return 1;
 }
 
-static int attend_tree_backward(TreeAttention t, TreeGradients g, int threads) {
+static TARGET int attend_tree_backward(TreeAttention t, TreeGradients g, int threads) {
     const ptrdiff_t floats = scratch_floats(&t), area = t.keys * t.key_heads * t.size;
-    float *scratch = aligned_alloc(64, threads * floats * sizeof(float));
+    float *scratch = aligned_alloc(64, (threads * floats + 2 * (g.shares - 1) * area) * sizeof(float));
     if (!scratch) return 0;
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
-    for (ptrdiff_t head = 0; head < t.key_heads; head++)
-        for (ptrdiff_t share = 0; share < g.shares; share++) {
-            TreeGradients own = {g.out, g.query, g.key + share * area, g.value + share * area};
-            for (ptrdiff_t first = share * TILE; first < t.queries; first += g.shares * TILE)
-                backward_tile(&t, own, head, first, scratch + omp_get_thread_num() * floats);
-        }
+    float *const later_sums = scratch + threads * floats; /* [shares - 1, 2, area]. The first share's are g's own. */
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for collapse(2) schedule(static)
+        for (ptrdiff_t share = 0; share < g.shares; share++)
+            for (ptrdiff_t head = 0; head < t.key_heads; head++) {
+                TreeGradients own = g;
+                if (share) own.key = later_sums + 2 * (share - 1) * area, own.value = own.key + area;
+                for (ptrdiff_t at = head * t.size; at < area; at += t.key_heads * t.size)
+                    memset(own.key + at, 0, t.size * sizeof(float)), memset(own.value + at, 0, t.size * sizeof(float));
+                const ptrdiff_t end = start_of_share(&t, share + 1, g.shares);
+                for (ptrdiff_t first = start_of_share(&t, share, g.shares); first < end; first += TILE)
+                    backward_tile(&t, own, head, first, scratch + omp_get_thread_num() * floats);
+            }
+#pragma omp for schedule(static) nowait
+        for (ptrdiff_t at = 0; at < area; at += LANES)
+            for (const float *sums = later_sums; sums < later_sums + 2 * (g.shares - 1) * area; sums += 2 * area)
+                store(g.key + at, load(sums + at), true), store(g.value + at, load(sums + area + at), true);
+    }
     free(scratch);
     return 1;
 }
