@@ -12,8 +12,8 @@ from burnish.model.family import logit_scale_and_cap
 from burnish.model.kernel import gradient_so_far, linear, matmul
 from burnish.model.vocabulary import has_adapter
 
-# Logits held at once: about 64 MB on a CPU and 256 MB elsewhere.
-CPU_CHUNK_LOGITS = 2**24
+# Logits held at once: about 128 MB on a CPU and 256 MB elsewhere.
+CPU_CHUNK_LOGITS = 2**25
 DEVICE_CHUNK_LOGITS = 2**26
 # A reduction sees fewer, so that its temporaries stay in cache.
 CPU_PIECE_TOKENS = 48

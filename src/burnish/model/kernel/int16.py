@@ -16,7 +16,7 @@ from burnish.model.kernel import cpu
 
 # With fewer columns or less depth, as in an adapter, rounding an operand takes longer than it saves.
 NARROWEST = 128
-FEWEST_ROWS = 64
+FEWEST_ROWS = 24
 """The same, of a gradient's product. A forward product is rounded however few its rows, since a token's
 logits must not depend on what else is in the pass."""
 
