@@ -81,5 +81,5 @@ def run(function: Callable[..., bytes | None], *arguments: float) -> None:
 
 
 def apply(function: Any, *inputs: Any) -> Tensor:
-    """Run an autograd function. Its bookkeeping would cost decoding more than its arithmetic does."""
-    return function.apply(*inputs) if torch.is_grad_enabled() else function.forward(*inputs)
+    """Run an autograd function, or just its `compute`. The bookkeeping costs decoding more than that does."""
+    return function.apply(*inputs) if torch.is_grad_enabled() else function.compute(*inputs)

@@ -44,15 +44,16 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
+    def compute(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
         y, size = torch.empty_like(x), x.shape[-1]
         cpu.call(cpu.native.normalise, (x.numel() // size, size, offset, epsilon), x, weight, y)
         return y
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs[:2])
         ctx.scalars = inputs[2:]
+        return _Norm.compute(*inputs)
 
     @staticmethod
     @once_differentiable
@@ -67,14 +68,15 @@ class _Norm(torch.autograd.Function):
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(gate: Tensor, up: Tensor) -> Tensor:
+    def compute(gate: Tensor, up: Tensor) -> Tensor:
         y = torch.empty_like(gate)
         cpu.call(cpu.native.gate, (cpu.lanes, y.numel()), gate, up, y)
         return y
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs)
+        return _Gate.compute(*inputs)
 
     @staticmethod
     @once_differentiable
@@ -87,7 +89,7 @@ class _Gate(torch.autograd.Function):
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
+    def compute(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
         x = x if x.stride(3) == 1 else x.contiguous()
         _, heads, tokens, size = x.shape
         y = x.new_empty_strided(x.shape, (x.numel(), size, heads * size, 1))
@@ -96,11 +98,12 @@ class _Rotation(torch.autograd.Function):
         return y
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
         ctx.save_for_backward(*inputs[1:3])
+        return _Rotation.compute(*inputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        return _Rotation.forward(grad, cos, sin, True), None, None, None
+        return _Rotation.compute(grad, cos, sin, True), None, None, None

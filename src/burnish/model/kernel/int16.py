@@ -20,6 +20,9 @@ FEWEST_ROWS = 24
 """The same, of a gradient's product. A forward product is rounded however few its rows, since a token's
 logits must not depend on what else is in the pass."""
 
+by_winograd = cpu.lanes > 0 and cpu.native.is_amd()
+"""With AVX-512, whether to trade products for sums, as csrc/int16_tiles_avx512.c says. No bit changes."""
+
 Place = tuple[int, ...]
 """A weight's address, shape and strides."""
 
@@ -100,5 +103,5 @@ def _place(weight: Tensor) -> Place:
 def _round(weight: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         out = torch.empty(cpu.native.rounded_bytes(*weight.shape), dtype=torch.uint8, device="cpu")
-    cpu.call(cpu.native.round_weight, (cpu.lanes, *weight.shape, *weight.stride()), weight, out)
+    cpu.call(cpu.native.round_weight, (by_winograd, cpu.lanes, *weight.shape, *weight.stride()), weight, out)
     return out

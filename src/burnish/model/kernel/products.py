@@ -36,7 +36,7 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         return _torch_matmul(a, b, out)
 
     c = a.new_empty(rows, columns) if out is None else out
-    gemm = partial(cpu.native.gemm_int16, 0) if in_int16 else cpu.native.gemm
+    gemm = partial(cpu.native.gemm_int16, int16.by_winograd, 0) if in_int16 else cpu.native.gemm
     cpu.run(
         gemm, cpu.lanes, torch.get_num_threads(), rows, columns, depth,
         a.data_ptr(), a.stride(0), a.stride(1), b.data_ptr(), b.stride(0), b.stride(1),
@@ -122,7 +122,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     columns, depth = weight.shape
     gemm: Callable[..., bytes | None]
     if int16.takes(columns, depth):
-        gemm = partial(cpu.native.gemm_int16, int16.address_of_rounded(weight))
+        gemm = partial(cpu.native.gemm_int16, int16.by_winograd, int16.address_of_rounded(weight))
     elif x.numel() // depth <= cpu.max_rows or _beats_blas(weight):
         gemm = cpu.native.gemm
     else:

@@ -14,7 +14,8 @@
 
 /* The root of 2^31, less the most that rounding a block can add to its norm. */
 #define LARGEST_NORM 46320.0f
-#define LARGEST_INTEGER 32767.0f
+/* The sum of two still has 16 bits, as Winograd's way needs. */
+#define LARGEST_INTEGER 16383.0f
 /* Sums of squares start here, above all that underflow can lose of them. So values below 1e-23 count as 0. */
 #define LEAST_SQUARES (INT16_BLOCK * FLT_MIN)
 
@@ -24,13 +25,16 @@ enum {
     INT16_SLAB = 4 * INT16_BLOCK, /* the depth that is multiplied in one sweep */
 };
 
-/* For each line of a panel, either a block's step or two of its integers. A block is its steps, then its pairs. */
+/* One value for each line of a panel. A block is its steps, its offsets, and then its integers in pairs. */
 typedef struct {
     _Alignas(64) float of[INT16_PANEL];
 } Words;
 
+/* Only Winograd's way writes and reads the offsets. */
+enum { STEPS, OFFSETS, PAIRS };
+
 static inline ptrdiff_t panel_words(ptrdiff_t depth) {
-    return (depth + INT16_BLOCK - 1) / INT16_BLOCK + (depth + 15) / 16 * 8;
+    return (depth + INT16_BLOCK - 1) / INT16_BLOCK * PAIRS + (depth + 15) / 16 * 8;
 }
 
 /* The floats that are rounded next, in runs. A product fetches `each_tile` cache lines of them for every
@@ -54,10 +58,10 @@ static inline void fetch_some(Upcoming *upcoming) {
 enum { INT16_STRIP = 128 };
 typedef void RoundStrip(Words *to, Matrix m, ptrdiff_t lines, ptrdiff_t depth);
 typedef void MultiplyStrip(Product p, const Words *a, const Words *b, Upcoming *upcoming);
-RoundStrip round_strip_avx2, round_strip_avx512;
-MultiplyStrip multiply_strip_avx2, multiply_strip_avx512;
+RoundStrip round_strip_avx2, round_strip_avx512, round_strip_winograd;
+MultiplyStrip multiply_strip_avx2, multiply_strip_avx512, multiply_strip_winograd;
 
-/* Those of one instruction set. Both sets give the same bits. */
+/* All three give the same bits. */
 typedef struct {
     RoundStrip *round;
     MultiplyStrip *multiply;

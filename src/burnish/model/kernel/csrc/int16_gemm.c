@@ -14,7 +14,7 @@ enum {
     TILE_COLUMNS = 32,
     HELD_LINES = 640, /* at most. They should stay in a core's own cache */
     SWEPT_LINES = 64,
-    SLAB_WORDS = INT16_SLAB / INT16_BLOCK + INT16_SLAB / 2,
+    SLAB_WORDS = INT16_SLAB / INT16_BLOCK * PAIRS + INT16_SLAB / 2,
 };
 
 typedef enum { ROWS, COLUMNS } Side;

@@ -8,8 +8,12 @@
 #include "rows.h"
 #include "vector.h"
 
-/* For values that are only stored. No block of integers reaches it. */
-#define ANY_NORM 1e6f
+typedef struct {
+    float integer, norm;
+} Limits;
+
+static const Limits MULTIPLIED = {LARGEST_INTEGER, LARGEST_NORM};
+static const Limits STORED = {32767, 1e6f}; /* No block of integers reaches that norm. */
 
 /* Zeros follow the first `count`. */
 INLINE Vector load_some(const float *from, ptrdiff_t count) {
@@ -24,14 +28,14 @@ INLINE void measure(Vector x, Vector *squares, Vector *largest) {
 }
 
 /* A block that is not finite gets such a step, since max gives its second operand for a NaN. */
-INLINE Vector step_for(Vector squares, Vector largest, float norm) {
-    return _mm256_max_ps(largest * (1 / LARGEST_INTEGER), _mm256_sqrt_ps(squares) * (1 / norm));
+INLINE Vector step_for(Vector squares, Vector largest, Limits limits) {
+    return _mm256_max_ps(largest * (1 / limits.integer), _mm256_sqrt_ps(squares) * (1 / limits.norm));
 }
 
 INLINE Vector swap_halves(Vector x) { return _mm256_permute2f128_ps(x, x, 1); }
 
 /* One block of a line, whose values are contiguous. Returns its step. */
-INLINE float round_block(float *pairs, const float *from, ptrdiff_t depth, float norm) {
+INLINE float round_block(float *pairs, const float *from, ptrdiff_t depth, Limits limits) {
     Vector squares[2] = {_mm256_set1_ps(LEAST_SQUARES / LANES), {0}}, largest[2] = {0};
     for (ptrdiff_t k = 0; k < depth; k += 2 * LANES) {
         prefetch(from + k + 3 * INT16_BLOCK);
@@ -42,7 +46,7 @@ INLINE float round_block(float *pairs, const float *from, ptrdiff_t depth, float
     most = _mm256_max_ps(most, swap_halves(most));
     most = _mm256_max_ps(most, _mm256_permute_ps(most, _MM_SHUFFLE(1, 0, 3, 2)));
     most = _mm256_max_ps(most, _mm256_permute_ps(most, _MM_SHUFFLE(2, 3, 0, 1)));
-    const Vector step = step_for(_mm256_set1_ps(sum_lanes(squares[0] + squares[1])), most, norm), scale = 1 / step;
+    const Vector step = step_for(_mm256_set1_ps(sum_lanes(squares[0] + squares[1])), most, limits), scale = 1 / step;
     for (ptrdiff_t k = 0; k < depth; k += 2 * LANES) {
         const __m256i low = _mm256_cvtps_epi32(load_some(from + k, depth - k) * scale);
         const __m256i high = _mm256_cvtps_epi32(load_some(from + k + LANES, depth - k - LANES) * scale);
@@ -62,13 +66,13 @@ static TARGET void round_along(Words *to, const float *from, ptrdiff_t stride, p
             float *step = to[panel_words(k)].of + line, *block = pairs[line] + k / 2;
             const float *values = from + line * stride + k;
             if (line >= lines) *step = 0;
-            else if (k + INT16_BLOCK > depth) *step = round_block(block, values, depth - k, LARGEST_NORM);
-            else *step = round_block(block, values, INT16_BLOCK, LARGEST_NORM);
+            else if (k + INT16_BLOCK > depth) *step = round_block(block, values, depth - k, MULTIPLIED);
+            else *step = round_block(block, values, INT16_BLOCK, MULTIPLIED);
         }
     }
     for (ptrdiff_t k = 0; k < depth; k += INT16_BLOCK)
-        transpose(to[panel_words(k) + 1].of, INT16_PANEL, pairs[0] + k / 2, WIDTH, INT16_PANEL,
-                  panel_words(min(INT16_BLOCK, depth - k)) - 1, false);
+        transpose(to[panel_words(k) + PAIRS].of, INT16_PANEL, pairs[0] + k / 2, WIDTH, INT16_PANEL,
+                  panel_words(min(INT16_BLOCK, depth - k)) - PAIRS, false);
 }
 
 /* One block of a strip whose lines lie side by side. Its panels are `panel` words apart. */
@@ -89,7 +93,7 @@ static TARGET void round_across(Words *to, ptrdiff_t panel, const float *from, p
             squares[i / LANES] = sum, largest[i / LANES] = most;
         }
     for (ptrdiff_t i = 0; i < width; i += LANES) {
-        const Vector step = step_for(squares[i / LANES], largest[i / LANES], LARGEST_NORM);
+        const Vector step = step_for(squares[i / LANES], largest[i / LANES], MULTIPLIED);
         store(to[i / INT16_PANEL * panel].of + i % INT16_PANEL, step, false);
         scales[i / LANES] = 1 / step;
     }
@@ -102,7 +106,7 @@ static TARGET void round_across(Words *to, ptrdiff_t panel, const float *from, p
                 const __m256i first = _mm256_cvtps_epi32(load_some(at, k < depth ? count : 0) * scale);
                 const __m256i second = _mm256_cvtps_epi32(load_some(at + stride, k + 1 < depth ? count : 0) * scale);
                 const __m256i pair = _mm256_blend_epi16(first, _mm256_slli_epi32(second, 16), 0xAA);
-                store(to[i / INT16_PANEL * panel + 1 + k / 2].of + lane, (Vector)pair, false);
+                store(to[i / INT16_PANEL * panel + PAIRS + k / 2].of + lane, (Vector)pair, false);
             }
 }
 
@@ -123,7 +127,7 @@ INLINE void keep_row(Words *slot, const float *row, ptrdiff_t size) {
     for (ptrdiff_t k = 0; k < size; k += INT16_BLOCK) {
         _Alignas(64) float pairs[INT16_BLOCK / 2];
         const ptrdiff_t count = min(INT16_BLOCK, size - k);
-        *steps++ = round_block(pairs, row + k, count, ANY_NORM);
+        *steps++ = round_block(pairs, row + k, count, STORED);
         for (ptrdiff_t i = 0; 2 * i < count; i += LANES) _mm256_stream_ps((float *)slot + k / 2 + i, load(pairs + i));
     }
 }

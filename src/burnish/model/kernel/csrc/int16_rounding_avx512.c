@@ -62,7 +62,8 @@ INLINE void round_along(Words *to, const float *from, ptrdiff_t stride, ptrdiff_
     for (ptrdiff_t start = 0; start < depth; start += INT16_BLOCK) {
         const Vector step = steps_of(squares[start / INT16_BLOCK], largest[start / INT16_BLOCK]);
         Words scales;
-        store(to++->of, step, false), store(scales.of, 1 / step, false);
+        store(to[STEPS].of, step, false), store(scales.of, 1 / step, false);
+        to += PAIRS;
         for (ptrdiff_t k = start; k < min(start + INT16_BLOCK, depth); k += 2 * LANES) {
             Vector pairs[LANES];
             UNROLLED for (int line = 0; line < INT16_PANEL; line++) {
@@ -110,7 +111,7 @@ static TARGET void round_across(Words *to, ptrdiff_t panel, const float *from, p
                 halves[i] = _mm512_cvtps_epi32(_mm512_maskz_loadu_ps(k + i < depth ? some[v] : 0, at) * scales[v]);
             }
             const __m512i pair = _mm512_mask_blend_epi16(0xAAAAAAAA, halves[0], _mm512_slli_epi32(halves[1], 16));
-            store(to[v * panel + 1 + k / 2].of, (Vector)pair, false);
+            store(to[v * panel + PAIRS + k / 2].of, (Vector)pair, false);
         }
 }
 

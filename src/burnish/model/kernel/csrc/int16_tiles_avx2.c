@@ -28,8 +28,8 @@ INLINE void add_pair(__m256i totals[][2], const float *x, int rows, const Words 
 INLINE void multiply_tile(Words *sums, const Words *a, ptrdiff_t first, int rows, const Words *b, ptrdiff_t pairs,
                           const Words *ahead) {
     __m256i totals[TILE_ROWS][2] = {0};
-    const float *x = a[1].of + first;
-    const Words *y = b + 1, *end = y + pairs;
+    const float *x = a[PAIRS].of + first;
+    const Words *y = b + PAIRS, *end = y + pairs;
     _Pragma("GCC unroll 1") do {
         prefetch(ahead->of), prefetch(ahead[INT16_BLOCK / 4].of), ahead++;
         add_pair(totals, x, rows, y), add_pair(totals, x + INT16_PANEL, rows, y + 1);
@@ -56,7 +56,7 @@ INLINE void add_tile(const Product *p, Words *sums, size_t row, int rows, const 
                      ptrdiff_t pairs, bool is_last) {
     const size_t first = row % INT16_PANEL;
     if (is_last) UNROLLED for (int r = 0; r < rows; r++) prefetch(p->c + (row + r) * p->c_stride + INT16_PANEL);
-    multiply_tile(sums + row, a, first, rows, b, pairs, b + 1 + pairs + first / TILE_ROWS * (pairs / FETCH_EVERY));
+    multiply_tile(sums + row, a, first, rows, b, pairs, b + PAIRS + pairs + first / TILE_ROWS * (pairs / FETCH_EVERY));
     if (is_last) hand_over(p, sums + row, row, rows);
 }
 
@@ -65,7 +65,7 @@ static TARGET __attribute__((noinline)) void multiply_panel(const Product *p, Wo
                                                             const Words *b, Upcoming *upcoming) {
     const ptrdiff_t panel = panel_words(p->depth);
     for (ptrdiff_t k = 0; k < p->depth; k += INT16_BLOCK) {
-        const ptrdiff_t pairs = panel_words(min(INT16_BLOCK, p->depth - k)) - 1;
+        const ptrdiff_t pairs = panel_words(min(INT16_BLOCK, p->depth - k)) - PAIRS;
         const bool is_last = k + INT16_BLOCK >= p->depth;
         for (size_t i = 0; i < (size_t)p->rows; i += TILE_ROWS) {
             const Words *block = a + i / INT16_PANEL * panel;
@@ -76,7 +76,7 @@ static TARGET __attribute__((noinline)) void multiply_panel(const Product *p, Wo
             else if (left == 2) add_tile(p, sums, i, 2, block, b, pairs, is_last);
             else add_tile(p, sums, i, 1, block, b, pairs, is_last);
         }
-        a += 1 + pairs, b += 1 + pairs;
+        a += PAIRS + pairs, b += PAIRS + pairs;
     }
 }
 

@@ -50,9 +50,10 @@ static int widest_lanes(void) {
 
 static bool has_vnni(void) { return __builtin_cpu_supports("avx512vnni"); }
 
-static Strips strips_for(Py_ssize_t lanes) {
-    if (lanes == 16 && has_vnni()) return (Strips){round_strip_avx512, multiply_strip_avx512};
-    return (Strips){round_strip_avx2, multiply_strip_avx2};
+static Strips strips_for(Py_ssize_t lanes, bool by_winograd) {
+    if (lanes != 16 || !has_vnni()) return (Strips){round_strip_avx2, multiply_strip_avx2};
+    return by_winograd ? (Strips){round_strip_winograd, multiply_strip_winograd}
+                       : (Strips){round_strip_avx512, multiply_strip_avx512};
 }
 
 static bool read_integers(PyObject *const *args, Py_ssize_t given, Py_ssize_t *values, Py_ssize_t expected) {
@@ -65,10 +66,10 @@ static bool read_integers(PyObject *const *args, Py_ssize_t given, Py_ssize_t *v
     return true;
 }
 
-/* The arguments of both products. gemm_int16 has the rounded b, or 0, before them. */
+/* The arguments of both products. gemm_int16 has before them whether to go Winograd's way, and the rounded b or 0. */
 enum { LANES, THREADS, ROWS, COLUMNS, DEPTH, A, A_ROW, A_COLUMN, B, B_ROW, B_COLUMN, C, C_ROW, ADD, COUNT };
 
-static PyObject *multiply(const Py_ssize_t *v, bool in_int16, const Words *rounded) {
+static PyObject *multiply(const Py_ssize_t *v, const Strips *in_int16, const Words *rounded) {
     const Py_ssize_t lanes = v[LANES];
     if ((lanes != 8 && lanes != 16) || lanes > widest_lanes())
         return PyErr_Format(PyExc_ValueError, "this CPU has no kernel with %zd lanes", lanes);
@@ -81,7 +82,7 @@ static PyObject *multiply(const Py_ssize_t *v, bool in_int16, const Words *round
         .c = (float *)v[C], .c_stride = v[C_ROW], .accumulate = v[ADD],
     };
     if (in_int16)
-        return perform(&(Call){gemm_int16, {{product, strips_for(lanes), rounded}}}, (int)v[THREADS], PTRDIFF_MAX);
+        return perform(&(Call){gemm_int16, {{product, *in_int16, rounded}}}, (int)v[THREADS], PTRDIFF_MAX);
     float *scratch = thread_scratch();
     if (!scratch) return PyErr_NoMemory();
     Py_BEGIN_ALLOW_THREADS
@@ -92,12 +93,14 @@ static PyObject *multiply(const Py_ssize_t *v, bool in_int16, const Words *round
 
 static PyObject *gemm(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Py_ssize_t v[COUNT];
-    return read_integers(args, count, v, COUNT) ? multiply(v, false, NULL) : NULL;
+    return read_integers(args, count, v, COUNT) ? multiply(v, NULL, NULL) : NULL;
 }
 
 static PyObject *bound_gemm_int16(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    Py_ssize_t v[1 + COUNT];
-    return read_integers(args, count, v, 1 + COUNT) ? multiply(v + 1, true, (const Words *)v[0]) : NULL;
+    Py_ssize_t v[2 + COUNT];
+    if (!read_integers(args, count, v, 2 + COUNT)) return NULL;
+    const Strips strips = strips_for(v[2 + LANES], v[0]);
+    return multiply(v + 2, &strips, (const Words *)v[1]);
 }
 
 static PyObject *rounded_bytes(PyObject *module, PyObject *args) {
@@ -126,11 +129,12 @@ static int address(PyObject *number, void *pointer) {
     if (!PyArg_ParseTuple(args, "i" format, &threads, __VA_ARGS__)) return NULL
 
 BINDING(round_weight) {
+    int by_winograd;
     ptrdiff_t lanes, columns, depth;
     Matrix b;
     Words *rounded;
-    READ("nnnnnO&O&", &lanes, &columns, &depth, &b.column_stride, &b.row_stride, AT(b.data), AT(rounded));
-    round_operand(strips_for(lanes), rounded, b, depth, columns, threads);
+    READ("pnnnnnO&O&", &by_winograd, &lanes, &columns, &depth, &b.column_stride, &b.row_stride, AT(b.data), AT(rounded));
+    round_operand(strips_for(lanes, by_winograd), rounded, b, depth, columns, threads);
     Py_RETURN_NONE;
 }
 
