@@ -26,7 +26,7 @@ from burnish.model.language_model import LanguageModel
 pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
 
 rows = st.sampled_from([1, 2, 31, 33, 300])
-vectors = st.sampled_from([8, 24, 72])
+vectors = st.sampled_from([8, 16, 24, 72, 80, 128])
 
 
 def assert_same_function(actual, formula, *inputs):
@@ -78,10 +78,10 @@ def test_rotation_in_any_layout(tokens, heads, size, order):
     )
 
 
-@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("lanes", sorted({0, 8, cpu.lanes}))
 @pytest.mark.parametrize("vocabulary", [2, 8, 259, 50257])
-def test_softmax(vocabulary, native, monkeypatch):
-    monkeypatch.setattr(cpu, "lanes", cpu.lanes * native)
+def test_softmax(vocabulary, lanes, monkeypatch):
+    monkeypatch.setattr(cpu, "lanes", lanes)
     torch.manual_seed(0)
     logits, tokens = 4 * torch.randn(5, vocabulary) - 100, torch.randint(1, vocabulary, (5,))
     logits[2, 0] = -torch.inf
@@ -90,7 +90,7 @@ def test_softmax(vocabulary, native, monkeypatch):
     torch.testing.assert_close(
         softmax.entropies(), torch.special.entr(exact).sum(-1).float(), rtol=0, atol=1e-4
     )
-    if native:
+    if lanes:
         assert_same_function(
             lambda x: token_logps(x, tokens, 0.5),
             lambda x: -functional.cross_entropy(x / 0.5, tokens, reduction="none"),
@@ -128,7 +128,7 @@ def test_a_logit_that_is_not_finite_spoils_its_row_alone(bad, place):
 @given(
     st.integers(1, 6),
     vectors,
-    st.sampled_from([0, 1, 5, 45]),
+    st.sampled_from([0, 1, 5, 45, 129]),
     st.sampled_from([1, 5, 64]),
     st.integers(0, 99),
 )
@@ -137,10 +137,10 @@ def test_decoding_attention(repeats, size, window, page, seed):
     query, (key, value), width = (
         torch.randn(4, 2 * repeats, size),
         torch.randn(2, 4, 2, size),
-        150 // page + 2,
+        350 // page + 2,
     )
     lengths = torch.stack(
-        [torch.randint(71, (4,)), torch.randint(1, 80, (4,)) * torch.tensor([1, 0, 1, 1])], 1
+        [torch.randint(171, (4,)), torch.randint(1, 180, (4,)) * torch.tensor([1, 0, 1, 1])], 1
     )
     upload = torch.cat([lengths, torch.randperm(4 * width).view(4, width)], 1).int()
     store = torch.full((2, 4 * width, 2, page, size), torch.nan)

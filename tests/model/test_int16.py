@@ -17,8 +17,8 @@ from burnish.model.kernel.kept import KeptRows
 pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
 
 BLOCK = 192
-heights = st.sampled_from([64, 65, 66, 67, 128, 129, 300])
-sizes = st.sampled_from([128, 129, 143, 191, 192, 193, 257, 768, 769, 1000])
+heights = st.sampled_from([24, 25, 66, 67, 128, 129, 300, 700])
+sizes = st.sampled_from([128, 129, 143, 160, 176, 191, 192, 193, 257, 768, 769, 1000])
 layouts = st.sampled_from(["rows", "columns", "sliced rows", "sliced columns"])
 
 
@@ -28,11 +28,13 @@ def in_int16():
         yield
 
 
-@pytest.fixture(params=[8, 16])
+@pytest.fixture(params=[(8, False), (16, False), (16, True)], ids=["avx2", "avx512", "winograd"])
 def lanes(request, monkeypatch):
-    if request.param > cpu.lanes:
+    lanes, by_winograd = request.param
+    if lanes > cpu.lanes:
         pytest.skip("no AVX-512 on this machine")
-    monkeypatch.setattr(cpu, "lanes", request.param)
+    monkeypatch.setattr(cpu, "lanes", lanes)
+    monkeypatch.setattr(int16, "by_winograd", by_winograd)
 
 
 @pytest.fixture
@@ -46,7 +48,7 @@ def rounded(lines):
     """What the kernel is to make of each row: whole steps, in blocks whose norm and largest both fit."""
     blocks = []
     for block in lines.double().split(BLOCK, 1):
-        step = torch.maximum(block.norm(dim=1) / 46320, block.abs().amax(1) / 32767)[:, None]
+        step = torch.maximum(block.norm(dim=1) / 46320, block.abs().amax(1) / 16383)[:, None]
         blocks.append((block / step).round() * step)
     return torch.cat(blocks, 1)
 
@@ -71,13 +73,35 @@ def test_a_product_is_that_of_the_rounded_operands(rows, columns, depth, a_layou
 
 @pytest.mark.skipif(cpu.lanes < 16, reason="no AVX-512 on this machine")
 @settings(max_examples=80)
-@given(heights, sizes, sizes, layouts, layouts, st.booleans())
-def test_avx2_and_avx512_give_the_same_bits(rows, columns, depth, a_layout, b_layout, adds):
+@given(heights, sizes, sizes, layouts, layouts, st.booleans(), st.sampled_from([1, 9]))
+def test_every_way_gives_the_same_bits(rows, columns, depth, a_layout, b_layout, adds, power):
+    """A high power leaves a few values in each block, which take the largest integers."""
     torch.manual_seed(0)
     a, b, start = matrix(rows, depth, a_layout), matrix(depth, columns, b_layout), matrix(rows, columns)
-    wide = matmul(a, b, start.clone() if adds else None)
+    a.pow_(power), b.pow_(power)
     with patch.object(cpu, "lanes", 8):
-        assert torch.equal(matmul(a, b, start if adds else None), wide)
+        expected = matmul(a, b, start.clone() if adds else None)
+    for by_winograd in (False, True):
+        with patch.object(int16, "by_winograd", by_winograd):
+            assert torch.equal(matmul(a, b, start.clone() if adds else None), expected)
+
+
+def test_the_largest_integers_may_meet_at_any_two_places(lanes):
+    signs = torch.eye(200).repeat(2, 1) * torch.tensor([1, -1]).repeat_interleave(200)[:, None]
+    torch.testing.assert_close(matmul(signs, signs.T), signs @ signs.T, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(24, 130), (130, 1400), (1400, 130), (1400, 1400)])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_a_sum_of_products_does_not_depend_on_the_threads(rows, columns, layout, threads):
+    torch.manual_seed(0)
+    a, b, start = matrix(rows, 800, layout), matrix(800, columns, layout), matrix(rows, columns)
+    threads(1)
+    expected = matmul(a, b, start.clone())
+    assert error(expected, start + a.double() @ b.double()) < 2e-4
+    for count in (2, 5, 12):
+        threads(count)
+        assert torch.equal(matmul(a, b, start.clone()), expected)
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns"])
@@ -110,15 +134,15 @@ def test_an_odd_row_changes_no_other_and_is_never_wrong_and_finite(lanes, layout
 @pytest.mark.parametrize(("depth", "columns"), [(130, 200), (1700, 1500)])
 def test_a_row_s_result_depends_on_no_other_row_thread_or_kept_copy(lanes, kind, depth, columns, threads):
     torch.manual_seed(0)
-    layer, x = nn.Linear(depth, columns) if kind is nn.Linear else Conv1D(columns, depth), matrix(150, depth)
+    layer, x = nn.Linear(depth, columns) if kind is nn.Linear else Conv1D(columns, depth), matrix(600, depth)
     accelerate(layer.requires_grad_(False))
     expected, copies = layer(x), int16.RoundedWeights()
     for count in (1, 2, 3, 7):
         threads(count)
-        assert torch.equal(torch.cat([layer(each) for each in x.split([1, 2, 3, 5, 139])]), expected)
+        assert torch.equal(torch.cat([layer(each) for each in x.split([1, 2, 3, 5, 139, 450])]), expected)
         with copies.in_use([layer]):
             assert int16.address_of_rounded(layer.weight if kind is nn.Linear else layer.weight.T)
-            assert torch.equal(torch.cat([layer(each) for each in x.split([7, 143])]), expected)
+            assert torch.equal(torch.cat([layer(each) for each in x.split([7, 143, 450])]), expected)
 
 
 def test_a_kept_copy_follows_its_weight_at_the_same_address():

@@ -41,8 +41,9 @@ def masked_attention(query, key, value, parents, window):
     branching=st.sampled_from([0, 0.03, 0.5]),
     sharpness=st.sampled_from([1, 30]),
     lanes=st.sampled_from([8, cpu.lanes]),
+    threads=st.sampled_from([1, 2, 3, 9]),
 )
-def test_values_and_gradients(queries, cached, heads, size, window, branching, sharpness, lanes):
+def test_values_and_gradients(queries, cached, heads, size, window, branching, sharpness, lanes, threads):
     torch.manual_seed(0)
     (key_heads, repeats), parents = heads, random_parents(cached + queries, branching)
     query, grad = torch.randn(2, queries, key_heads * repeats, size)
@@ -52,9 +53,10 @@ def test_values_and_gradients(queries, cached, heads, size, window, branching, s
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu, "lanes", lanes)
+        patch.setattr(torch, "get_num_threads", lambda: threads)
         result = attend_tree(*ours, spans_of(parents), 0.3, window)
+        got = (result, *torch.autograd.grad(result, ours, grad))
     expected = masked_attention(*exact, parents, window)
-    got = (result, *torch.autograd.grad(result, ours, grad))
     wanted = (expected, *torch.autograd.grad(expected, exact, grad.double()))
     for actual, right in zip(got, wanted, strict=True):
         tolerance = 2e-5 * sharpness * (1 + right.abs().max().item())

@@ -11,6 +11,7 @@ from burnish.model import head, replay
 from burnish.model.kernel import cpu, int16, products
 from burnish.rollout import Request, Sampling, rollout
 from burnish.rollout.seating import Seating
+from burnish.rollout.store import Store
 from burnish.rollout.twins import Twins
 
 CPU = torch.device("cpu")
@@ -198,3 +199,19 @@ def test_a_layer_that_runs_again_is_replayed_again_to_the_bit():
         total.backward()
         results.append(gradients(model.module))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@needs_kernel
+def test_a_store_gets_its_memory_outside_a_tape_also_where_nothing_is_prefilled(monkeypatch):
+    recorded, layer = [], Store.layer
+
+    def watched(store, index, key, value):
+        if index == len(store._layers):
+            recorded.append(cpu.recorded_calls.get() is not None)
+        return layer(store, index, key, value)
+
+    monkeypatch.setattr(Store, "layer", watched)
+    engine = engine_for(build("llama"))
+    engine.model.keep_products(1e8)
+    engine.generate([Request([7], 4, (0,))], Sampling(12), to_train=True)
+    assert recorded and not any(recorded)

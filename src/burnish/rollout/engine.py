@@ -143,15 +143,16 @@ class Engine:
     def _stepper_for(self, scheduler: Scheduler[Draft], to_train: bool) -> Stepper:
         pages, page, table = scheduler.usage.pages, scheduler.usage.page_tokens, scheduler.widest_table
         replay, is_in_c = self.model.replay if to_train else None, self._plan.attends_in_c
-        # A tape would keep every layer's unpacked weight.
+        # Unpacking a weight takes far longer than the Python that a tape would spare.
         is_in_c &= not self._is_quantised
         lasts = bool(replay) and is_in_c and pages * page * self._token_bytes <= LASTING_BYTES
         if lasts and (last := self._lasting):
             is_alike = last.store.page_tokens == page and last.keeper.replay is replay
             if is_alike and last.store.pages >= pages and last.seating.seats.shape[1] >= TABLE + table:
                 return last
-        if lasts:  # With room for longer prompts.
-            pages, table = pages + pages // 4, 2 * table
+        if lasts:  # With room for longer prompts, and with more once steps are seen to grow.
+            most = LASTING_BYTES // (page * self._token_bytes)
+            pages, table = min(2 * pages if self._lasting else pages + pages // 4, most), 2 * table
         parts = Store(pages, page), Seating(table), Keeper(replay), self._trust
         stepper = Stepper(self._backbone, *parts, attends_in_c=is_in_c, lasts=lasts)
         if to_train:

@@ -12,14 +12,13 @@ from burnish.rollout.seating import Seating
 from burnish.rollout.states import Stepping
 from burnish.rollout.store import Store
 
-# The kernel is about as fast on a whole bucket as on part of it, so the spare seats idle. A tape holds every
-# intermediate result, and wider steps spend little of their time in Python.
+# The kernel is about as fast on a whole bucket as on part of it, so the spare seats idle. Wider steps spend
+# little of their time in Python.
 BUCKETS = (1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64)
-WIDEST_LASTING_TAPE = 32
 
 
 class Stepper:
-    """One that `lasts` serves many rollouts, so it records each narrow bucket at once and keeps the tape.
+    """One that `lasts` serves many rollouts, so it records each bucket at once and keeps the tape.
 
     A step's width follows from its rows alone, so no result depends on what was recorded before.
     """
@@ -55,11 +54,8 @@ class Stepper:
             return states
         width, self._replayer = self.width, None
         # Recording takes longer than running, so a tape that will not last waits for a width that has.
-        is_worth_a_tape = width == self._last_width or self._is_lasting(width)
+        is_worth_a_tape = (self.lasts or width == self._last_width) and self.store.is_made
         self._last_width = width
-        self._tapes = {
-            key: each for key, each in self._tapes.items() if key == width or self._is_lasting(key)
-        }
         if width in self._tapes:
             tape, states = self._tapes[width]
             tape.play()
@@ -77,6 +73,3 @@ class Stepper:
         if step.ways == {Way.TRITON} and self._trust.holds():
             self._replayer = Replayer(self._backbone, self.store, self.seating, self._trust)
         return states if width == self.seating.taken else states[: self.seating.taken]
-
-    def _is_lasting(self, width: int) -> bool:
-        return self.lasts and width <= WIDEST_LASTING_TAPE

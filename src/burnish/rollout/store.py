@@ -19,6 +19,11 @@ class Store:
         self.page_tokens = page_tokens
         self._layers: list[tuple[Tensor, Tensor]] = []
 
+    @property
+    def is_made(self) -> bool:
+        """Whether a pass has run on it, and so has given it its memory."""
+        return bool(self._layers)
+
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's tensors, shaped after its first `key` and `value`."""
         if index == len(self._layers):

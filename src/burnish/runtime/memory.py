@@ -27,8 +27,6 @@ CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
 # Sampling's products, with int16's copy of the weights, get at most this many times the weights' memory.
 # That is about 1,600 tokens of a 135M model, and 2,600 in int16.
 REPLAY_WEIGHTS = 2.5
-# The tapes that last have about a hundred rows, each of which holds twice its linear layers' outputs.
-TAPED_OUTPUTS = 200
 # How much more transformers' own norms and activations keep, by the bytes of a number, as counted on Qwen3.
 UNFUSED_FACTORS = {2: 1.6, 4: 1.25}
 # Without the C kernel, float32 attends in masked calls, which keep about this many more copies
@@ -212,15 +210,14 @@ class Footprint:
 
     @property
     def _kept_from_sampling(self) -> float:
-        """Its products, and the pages and the tapes that last."""
+        """Its products, and the pages that last."""
         if not self.replay_gb:
             return 0
         policy, pages = self.trained[0], self.sampled_tokens * self.cached_token_bytes
         products = (
             (2 if self.in_int16 else 4) * self.sampled_tokens * (policy.layer_outputs + policy.vocabulary)
         )
-        tapes = TAPED_OUTPUTS * 4 * policy.layer_outputs
-        return min(self.replay_gb * GB, products) + (pages + tapes if pages <= LASTING_BYTES else 0)
+        return min(self.replay_gb * GB, products) + (pages if pages <= LASTING_BYTES else 0)
 
     @property
     def _parameters(self) -> int:

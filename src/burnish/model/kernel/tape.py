@@ -28,7 +28,10 @@ _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_
 
 
 class Tape(TorchDispatchMode):
-    """Run a pass inside it, without gradients. Then change the inputs in place, and `play` it."""
+    """Run a pass inside it, without gradients. Then change the inputs in place, and `play` it.
+
+    What the pass allocates is scratch. Whatever must last from one play to the next has to exist before.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -49,15 +52,17 @@ class Tape(TorchDispatchMode):
         cpu.recorded_calls.reset(self._token)
         for kind, calls in itertools.groupby(self._calls, type):
             run: list[Any] = list(calls)
-            self._steps += [partial(cpu.native.play, torch.get_num_threads(), b"".join(run))] if kind is bytes else run
+            self._steps += (
+                [partial(cpu.native.play, torch.get_num_threads(), b"".join(run))] if kind is bytes else run
+            )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.is_view:
-            self._alive.append(self._pool.unheld(result))
+            self._alive += [each for each in args if isinstance(each, Tensor) and not self._pool.has(each)]
             return result
         if func.overloadpacket.__name__ in _ALLOCATIONS:
-            return self._pool.like(result)
+            return self._pool.house(result)
         if not isinstance(result, Tensor) or not _UNREPEATABLE.isdisjoint(func.tags):
             self.is_playable = False
             return result
@@ -66,7 +71,7 @@ class Tape(TorchDispatchMode):
         if func._schema.is_mutable:
             self._calls.append(call)
             return result
-        result = self._pool.like(result).copy_(result)
+        result = self._pool.house(torch.empty_like(result)).copy_(result)
         if func is torch.ops.aten.add.Tensor and not kwargs and _is_plain_sum(args, result):
             self._alive.append(inputs)
             cpu.call(cpu.native.add, (result.numel(),), *args, result)
@@ -97,8 +102,8 @@ class _Pool:
         self._free = defaultdict[int, list[Tensor]](list)
         """By size."""
 
-    def like(self, tensor: Tensor) -> Tensor:
-        """An empty tensor with the same shape, strides and dtype."""
+    def house(self, tensor: Tensor) -> Tensor:
+        """Moves a new tensor to a block, without its values."""
         if not (size := tensor.untyped_storage().nbytes()):
             return tensor
         free = self._free[size]
@@ -107,17 +112,20 @@ class _Pool:
         # The loan lives as long as any view of the tensor does.
         loan = block.numpy()
         weakref.finalize(loan, free.append, block)
-        return _laid_out(torch.from_numpy(loan), tensor)
+        storage = torch.from_numpy(loan).untyped_storage()
+        return tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def has(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._blocks
 
     def unheld(self, values: Any) -> Any:
         """With each lent tensor replaced by one on the same memory that is no loan."""
 
         def alias(tensor: Tensor) -> Tensor:
             block = self._blocks.get(tensor.untyped_storage().data_ptr())
-            return tensor if block is None else _laid_out(block, tensor)
+            if block is None:
+                return tensor
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            return tensor.new_empty(0).set_(block.untyped_storage(), *layout)
 
         return tree_map_only(Tensor, alias, values)
-
-
-def _laid_out(block: Tensor, like: Tensor) -> Tensor:
-    return like.new_empty(0).set_(block.untyped_storage(), like.storage_offset(), like.shape, like.stride())

@@ -98,10 +98,10 @@ INLINE void attend(float *out, const float *query, int queries, const Decoding *
         for (int q = 0; q < queries; q++) shrinks[q] = weigh(scores[q], count, d->scale, tops + q, totals + q);
         for (; k + MIX_VECTORS * LANES <= size; k += MIX_VECTORS * LANES)
             mix_values(out + k, shrinks, scores, queries, d->values + k, places, count, size, MIX_VECTORS);
-        for (; k < size; k += LANES) mix_values(out + k, shrinks, scores, queries, d->values + k, places, count, size, 1);
+        for (; k < size; k += LANES)
+            mix_values(out + k, shrinks, scores, queries, d->values + k, places, count, size, 1);
     }
-    for (int q = 0; q < queries; q++)
-        for (float *to = out + q * size; to < out + (q + 1) * size; to += LANES) store(to, load(to) * (1 / totals[q]), false);
+    for (int q = 0; q < queries; q++) scale_row(out + q * size, size, 1 / totals[q]);
 }
 
 static TARGET void attend_head(const Decoding *d, ptrdiff_t row, ptrdiff_t head) {

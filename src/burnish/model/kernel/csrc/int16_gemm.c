@@ -105,7 +105,8 @@ typedef struct {
     ptrdiff_t rows, columns, across; /* a rectangle's, and how many lie side by side */
 } Grid;
 
-/* A column costs as much as 32 elements of c, and a row four times that: a token's other work is divided by rows too. */
+/* The cheapest. A column costs as much as 32 elements of c. A row costs four times that, since the rest of a
+ * layer is divided by rows, and a thread has only its own at hand. */
 INLINE Grid grid_for(Product p, int threads) {
     Grid best = {0};
     for (ptrdiff_t across = 1, least = PTRDIFF_MAX; across <= threads; across++) {

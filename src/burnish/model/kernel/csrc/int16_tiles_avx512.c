@@ -41,13 +41,21 @@ INLINE void add_pair(Totals totals, const float *x, int rows, const Block *block
 /* The same of words `k` and `k + 1`, less their share of the offsets. */
 INLINE void add_two_pairs(Totals totals, const float *x, int rows, const Block *block, ptrdiff_t k) {
     __m512i y1[TILE_PANELS], y2[TILE_PANELS], left, right;
-    UNROLLED for (int v = 0; v < TILE_PANELS; v++) y1[v] = integers(block->b[v] + k), y2[v] = integers(block->b[v] + k + 1);
+    UNROLLED for (int v = 0; v < TILE_PANELS; v++)
+        y1[v] = integers(block->b[v] + k), y2[v] = integers(block->b[v] + k + 1);
     UNROLLED for (int r = 0; r < rows; r++) {
         const __m512i x1 = spread(x + k * INT16_PANEL + r), x2 = spread(x + (k + 1) * INT16_PANEL + r);
         UNROLLED for (int v = 0; v < TILE_PANELS; v++)
             __asm__ volatile("vpaddw %3, %6, %1\n\tvpaddw %4, %5, %2\n\tvpdpwssd %1, %2, %0"
                              : "+v"(totals[r][v]), "=&v"(left), "=&v"(right)
                              : "v"(x1), "v"(x2), "v"(y1[v]), "v"(y2[v]));
+    }
+}
+
+INLINE void fetch_words(const Words *words, int count, ptrdiff_t panel, bool also_next_panel) {
+    UNROLLED for (int i = 0; i < count; i++) {
+        prefetch(words[i].of);
+        if (also_next_panel) prefetch(words[i + panel].of);
     }
 }
 
@@ -64,25 +72,20 @@ INLINE void multiply_tile(const Product *p, const Block *block, Words (*sums)[TI
     Totals totals = {0};
     const ptrdiff_t end = PAIRS + block->pairs, panel = panel_words(p->depth);
     ptrdiff_t k = PAIRS;
-    UNROLLED for (int i = 0; i < PAIRS; i++) {
-        prefetch(ahead[i].of);
-        if (is_alone) prefetch(ahead[i + panel].of);
-    }
+    fetch_words(ahead, PAIRS, panel, is_alone);
     if (by_winograd) {
-        UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int r = 0; r < rows; r++) {
+            const __m512i offset = spread(steps + OFFSETS * INT16_PANEL + r);
             UNROLLED for (int v = 0; v < TILE_PANELS; v++)
-                totals[r][v] = _mm512_add_epi32(spread(steps + OFFSETS * INT16_PANEL + r), integers(block->b[v] + OFFSETS));
+                totals[r][v] = _mm512_add_epi32(offset, integers(block->b[v] + OFFSETS));
+        }
         _Pragma("GCC unroll 1") for (; k + TRIPLE <= end; k += TRIPLE) {
-            UNROLLED for (int i = 0; i < TRIPLE; i++) {
-                prefetch(ahead[k + i].of);
-                if (is_alone) prefetch(ahead[k + i + panel].of);
-            }
+            fetch_words(ahead + k, TRIPLE, panel, is_alone);
             add_two_pairs(totals, steps, rows, block, k), add_pair(totals, steps, rows, block, k + 2);
         }
     }
     _Pragma("GCC unroll 2") for (; k < end; k++) {
-        prefetch(ahead[k].of);
-        if (is_alone) prefetch(ahead[k + panel].of);
+        fetch_words(ahead + k, 1, panel, is_alone);
         add_pair(totals, steps, rows, block, k);
     }
 
@@ -121,7 +124,8 @@ INLINE void multiply_strip(Product p, const Words *a, const Words *b, Upcoming *
                 fetch_some(upcoming);
                 if (p.rows - i <= TILE_ROWS / 2)
                     multiply_tile(&p, &block, sums, lines, i, TILE_ROWS / 2, ahead, !i, by_winograd);
-                else if (p.rows <= TILE_ROWS) multiply_tile(&p, &block, sums, lines, i, TILE_ROWS, ahead, true, by_winograd);
+                else if (p.rows <= TILE_ROWS)
+                    multiply_tile(&p, &block, sums, lines, i, TILE_ROWS, ahead, true, by_winograd);
                 else multiply_tile(&p, &block, sums, lines, i, TILE_ROWS, ahead, false, by_winograd);
             }
         }

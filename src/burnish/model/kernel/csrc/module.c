@@ -133,7 +133,8 @@ BINDING(round_weight) {
     ptrdiff_t lanes, columns, depth;
     Matrix b;
     Words *rounded;
-    READ("pnnnnnO&O&", &by_winograd, &lanes, &columns, &depth, &b.column_stride, &b.row_stride, AT(b.data), AT(rounded));
+    READ("pnnnnnO&O&", &by_winograd, &lanes, &columns, &depth, &b.column_stride, &b.row_stride, AT(b.data),
+         AT(rounded));
     round_operand(strips_for(lanes, by_winograd), rounded, b, depth, columns, threads);
     Py_RETURN_NONE;
 }

@@ -57,7 +57,7 @@ Work copy_rows;
 void unpack_blocks(ptrdiff_t blocks, const unsigned char *packed, const float *scales, const float *levels, float *out,
                    int threads);
 
-/* One token of the gated delta rule. `heads` counts those of all rows, and `repeats` of them share a query and a key. */
+/* One token of the gated delta rule. `heads` counts those of all rows, and `repeats` share a query and a key. */
 typedef struct {
     ptrdiff_t heads, repeats, key_size, value_size;
     const float *query, *key, *value, *log_decay, *beta;

@@ -126,8 +126,8 @@ INLINE void mix(const Tile *w, const float *weights, const float *array) {
 /* chunk [keys, size] += weights [keys, columns] @ rows [columns, size] */
 INLINE void hand_back(const Tile *w, float *array, const float *weights, const float *rows) {
     const ptrdiff_t size = w->t->size, n = w->columns;
-    const Matrix to = chunk_of(w, array);
-    SMALL_GEMM((Product){w->keys_held, size, n, {weights, n, 1}, {rows, size, 1}, (float *)to.data, to.row_stride, true});
+    const Matrix c = chunk_of(w, array);
+    SMALL_GEMM((Product){w->keys_held, size, n, {weights, n, 1}, {rows, size, 1}, (float *)c.data, c.row_stride, true});
 }
 
 INLINE Vector score_at(const Tile *w, ptrdiff_t key, ptrdiff_t column) {
@@ -156,9 +156,7 @@ static TARGET void forward_tile(const TreeAttention *t, ptrdiff_t head, ptrdiff_
             const Vector shrink = exponential(load(w.tops + c) - top);
             store(w.totals + c, load(w.totals + c) * shrink + total, false);
             store(w.tops + c, top, false);
-            for (ptrdiff_t lane = 0; lane < LANES; lane++)
-                for (float *result = w.results + (c + lane) * t->size, *end = result + t->size; result < end; result += LANES)
-                    store(result, load(result) * shrink[lane], false);
+            for (int lane = 0; lane < LANES; lane++) scale_row(w.results + (c + lane) * t->size, t->size, shrink[lane]);
         }
         mix(&w, w.scores, t->value);
     }
@@ -220,8 +218,8 @@ INLINE ptrdiff_t cost_of_tile(const TreeAttention *t, ptrdiff_t first) {
 static TARGET ptrdiff_t start_of_share(const TreeAttention *t, ptrdiff_t share, ptrdiff_t shares) {
     ptrdiff_t total = 0, first = 0;
     for (ptrdiff_t i = 0; i < t->queries; i += TILE) total += cost_of_tile(t, i);
-    for (ptrdiff_t left = total * share / shares; first < t->queries && 2 * left > cost_of_tile(t, first); first += TILE)
-        left -= cost_of_tile(t, first);
+    ptrdiff_t left = total * share / shares;
+    for (; first < t->queries && 2 * left > cost_of_tile(t, first); first += TILE) left -= cost_of_tile(t, first);
     return first;
 }
 

@@ -62,6 +62,10 @@ INLINE Vector exponential(Vector x) {
     return doubled(1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * tail))), twos, x, -87);
 }
 
+INLINE void scale_row(float *row, ptrdiff_t size, float factor) {
+    for (ptrdiff_t k = 0; k < size; k += LANES) store(row + k, load(row + k) * factor, false);
+}
+
 INLINE float largest_lane(Vector x) {
     __m128 top = {x[0], x[1], x[2], x[3]};
     UNROLLED for (int i = 4; i < LANES; i += 4) top = _mm_max_ps(top, (__m128){x[i], x[i + 1], x[i + 2], x[i + 3]});
