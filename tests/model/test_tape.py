@@ -17,15 +17,15 @@ def layers(x, weights, addresses):
         y[:, 64:].add_(first_half)
         x = x + fused.swiglu(y, y.cos()) + weight[1] + 1
         x = torch.add(x, x.T.contiguous().T.flip(0), alpha=0.5)
-    return x
+    return x.double().T.reshape(-1)
 
 
 @pytest.mark.parametrize("in_int16", [False, True])
-@torch.no_grad()
-def test_a_tape_repeats_a_pass_on_new_values_in_a_few_blocks(in_int16):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_tape_repeats_a_pass_on_new_values_in_a_few_blocks(in_int16, mode):
     torch.manual_seed(0)
     x, weights, addresses = torch.randn(5, 128), torch.randn(20, 128, 128) / 12, set()
-    with int16.multiplying(in_int16):
+    with mode(), int16.multiplying(in_int16):
         with Tape() as tape:
             result = layers(x, weights, addresses)
         assert tape.is_playable and len(addresses) < 10

@@ -125,7 +125,9 @@ def test_a_completion_stops_at_the_end_of_the_context():
 @pytest.mark.parametrize(
     ("model_type", "taped"), [("llama", True), ("gemma3_text", True), ("gemma2", False), ("qwen2_moe", False)]
 )
-def test_steps_played_from_a_tape_equal_steps_that_are_run(model_type, taped, monkeypatch):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_steps_played_from_a_tape_equal_steps_that_are_run(model_type, taped, mode, monkeypatch):
+    @mode()
     def sample():
         model = LanguageModel(build(model_type, head_dim=16))
         options = {"decode": str, "context": 99, "cache_bytes": 40_000, "token_budget": 64}

@@ -58,7 +58,7 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.is_view:
+        if func.is_view and not _is_copy(result, args[0]):
             self._alive += [each for each in args if isinstance(each, Tensor) and not self._pool.has(each)]
             return result
         if func.overloadpacket.__name__ in _ALLOCATIONS:
@@ -83,6 +83,15 @@ class Tape(TorchDispatchMode):
     def play(self) -> None:
         for step in self._steps:
             step()
+
+
+def _is_copy(result: Any, source: Tensor) -> bool:
+    """In inference mode `to`, `reshape` and their like count as views, even where they copy."""
+    return isinstance(result, Tensor) and _address(result) != _address(source)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _is_plain_sum(terms: tuple[Any, ...], result: Tensor) -> bool:
@@ -116,13 +125,13 @@ class _Pool:
         return tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def has(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage().data_ptr() in self._blocks
+        return _address(tensor) in self._blocks
 
     def unheld(self, values: Any) -> Any:
         """With each lent tensor replaced by one on the same memory that is no loan."""
 
         def alias(tensor: Tensor) -> Tensor:
-            block = self._blocks.get(tensor.untyped_storage().data_ptr())
+            block = self._blocks.get(_address(tensor))
             if block is None:
                 return tensor
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()
