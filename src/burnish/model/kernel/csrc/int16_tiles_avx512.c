@@ -83,6 +83,10 @@ INLINE void multiply_tile(const Product *p, const Block *block, Words (*sums)[TI
             fetch_words(ahead + k, TRIPLE, panel, is_alone);
             add_two_pairs(totals, steps, rows, block, k), add_pair(totals, steps, rows, block, k + 2);
         }
+    } else {
+        /* From zeros that it can see, the compiler copies each total about in the loop, which slows it. */
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < TILE_PANELS; v++) __asm__ volatile("vpxord %0, %0, %0" : "=v"(totals[r][v]));
     }
     _Pragma("GCC unroll 2") for (; k < end; k++) {
         fetch_words(ahead + k, 1, panel, is_alone);
