@@ -1,6 +1,6 @@
 """Large products in 16-bit integers, which a CPU multiplies twice as many of at once. Tensors stay fp32.
 
-csrc/int16.h says how an operand is rounded. The error is about that of TF32, and an eighth of bfloat16's.
+csrc/int16.h says how an operand is rounded. The error is about that of TF32, and a seventh of bfloat16's.
 """
 
 import contextlib
