@@ -89,6 +89,9 @@ def test_every_way_gives_the_same_bits(rows, columns, depth, a_layout, b_layout,
 def test_the_largest_integers_may_meet_at_any_two_places(lanes):
     signs = torch.eye(200).repeat(2, 1) * torch.tensor([1, -1]).repeat_interleave(200)[:, None]
     torch.testing.assert_close(matmul(signs, signs.T), signs @ signs.T, rtol=1e-6, atol=0)
+    # Among zeros, a sum that had wrapped around would be multiplied by 0.
+    signs += 1e-3
+    torch.testing.assert_close(matmul(signs, signs.T), signs @ signs.T, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(24, 130), (130, 1400), (1400, 130), (1400, 1400)])
