@@ -21,7 +21,7 @@ GB = 1e9
 # Python, torch and the tokenizer on a CPU; the driver's context and workspaces elsewhere.
 RUNTIME = 0.6 * GB
 USABLE_SHARE = 0.85
-# Larger micro-batches are no faster a token.
+# Larger micro-batches are little faster a token, and take more memory.
 CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
 # Sampling's products, with int16's copy of the weights, get at most this many times the weights' memory.
