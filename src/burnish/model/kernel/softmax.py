@@ -16,10 +16,8 @@ class Softmax:
         self._logits, self._temperature = logits.detach().contiguous(), temperature
         self._native = cpu.takes(logits, multiple=1)
         if self._native:
-            self._summary, self._scalars = (
-                logits.new_empty(len(logits), 3),
-                (cpu.lanes, *logits.shape, temperature),
-            )
+            self._summary = logits.new_empty(len(logits), 3)
+            self._scalars = (cpu.lanes, *logits.shape, temperature)
             cpu.call(cpu.native.summarise_softmax, self._scalars, self._logits, self._summary)
         else:
             self._logps = (self._logits if temperature == 1 else self._logits / temperature).log_softmax(-1)

@@ -59,7 +59,8 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.is_view and not _is_copy(result, args[0]):
-            self._alive += [each for each in args if isinstance(each, Tensor) and not self._pool.has(each)]
+            if not self._pool.has(args[0]):
+                self._alive.append(args[0])
             return result
         if func.overloadpacket.__name__ in _ALLOCATIONS:
             return self._pool.house(result)

@@ -70,7 +70,7 @@ static TARGET __attribute__((noinline)) void multiply_panel(const Product *p, Wo
         for (size_t i = 0; i < (size_t)p->rows; i += TILE_ROWS) {
             const Words *block = a + i / INT16_PANEL * panel;
             const size_t left = p->rows - i;
-            if (i % 16 == 0) fetch_some(upcoming);
+            if (i % 16 == 0) fetch_some(upcoming); /* 16 rows of a panel are as much as 8 by 32. */
             if (left >= 4) add_tile(p, sums, i, 4, block, b, pairs, is_last);
             else if (left == 3) add_tile(p, sums, i, 3, block, b, pairs, is_last);
             else if (left == 2) add_tile(p, sums, i, 2, block, b, pairs, is_last);

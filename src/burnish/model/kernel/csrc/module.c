@@ -3,29 +3,14 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "call.h"
 #include "gemm.h"
-#include "int16.h"
-#include "wide.h"
+#include "variants.h"
 
 /* A binding that is made of one Work returns its call as bytes, which `play` makes again. */
-typedef struct {
-    Work *work;
-    union {
-        RoundedProduct product;
-        Norm norm;
-        Sum sum;
-        Rotation rotation;
-        Keeping keeping;
-        Decoding decoding;
-        Gate gate;
-        Softmax softmax;
-    } with;
-} Call;
-
 static PyObject *perform(const Call *call, int threads, ptrdiff_t floats) {
     Py_BEGIN_ALLOW_THREADS
-#pragma omp parallel num_threads(threads) if (floats > WORTH_THREADS)
-    call->work(&call->with);
+    run_call(call, threads, floats);
     Py_END_ALLOW_THREADS
     return PyBytes_FromStringAndSize((const char *)call, sizeof *call);
 }
@@ -40,20 +25,6 @@ static float *thread_scratch(void) {
     if (scratch && pthread_setspecific(scratch_key, scratch) == 0) return scratch;
     free(scratch);
     return NULL;
-}
-
-/* Floats in the widest vector that this CPU and its operating system support; 0 below AVX2 with FMA. */
-static int widest_lanes(void) {
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-    return __builtin_cpu_supports("avx512f") ? 16 : 8;
-}
-
-static bool has_vnni(void) { return __builtin_cpu_supports("avx512vnni"); }
-
-static Strips strips_for(Py_ssize_t lanes, bool by_winograd) {
-    if (lanes != 16 || !has_vnni()) return (Strips){round_strip_avx2, multiply_strip_avx2};
-    return by_winograd ? (Strips){round_strip_winograd, multiply_strip_winograd}
-                       : (Strips){round_strip_avx512, multiply_strip_avx512};
 }
 
 static bool read_integers(PyObject *const *args, Py_ssize_t given, Py_ssize_t *values, Py_ssize_t expected) {
@@ -142,23 +113,13 @@ BINDING(round_weight) {
 BINDING(play) {
     PyObject *calls;
     READ("S", &calls);
-    const Call *first = (const Call *)PyBytes_AsString(calls), *end = first + PyBytes_Size(calls) / sizeof(Call);
+    const Call *first = (const Call *)PyBytes_AsString(calls);
+    const ptrdiff_t count = PyBytes_Size(calls) / sizeof(Call);
     Py_BEGIN_ALLOW_THREADS
-#pragma omp parallel num_threads(threads)
-    for (const Call *call = first; call < end; call++) {
-        call->work(&call->with);
-#pragma omp barrier
-    }
+    run_calls(first, count, threads);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
-
-/* The widest that `lanes` allows, of those whose vectors `size` fills. */
-static const Wide *wide(ptrdiff_t lanes, ptrdiff_t size) {
-    return lanes == 16 && size % 16 == 0 && widest_lanes() == 16 ? &wide_avx512 : &wide_avx2;
-}
-
-enum { ANY_SIZE = 0 };
 
 BINDING(normalise) {
     Norm n;
