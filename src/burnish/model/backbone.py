@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from burnish.groups import Batch, Completion, Group
-from burnish.model import family
+from burnish.model import family, stack
 from burnish.model.attention import HOOK, Plan
 from burnish.model.indexers import break_ties_by_place
 from burnish.model.mixers import follow_plans
@@ -126,6 +128,8 @@ class Backbone:
         whole = bool(routing and routing.reads_routers)
         tree, places, ends = lay_out(batch.groups, whole)
         budget = batch.token_budget + whole * len(ends)
+        if not routing and stack.takes(self.body) and self._stack_agrees:
+            return stack.states(self.body, tree, replay, budget).index_select(0, batch.tensor(places))
         body = routing.around(self.body, batch.tensor(tree.repeats(ends))) if routing else None
         replaying = replay.body(tree) if replay else contextlib.nullcontext()
         with replaying, recomputing(self._layers, len(tree.ids), budget):
@@ -159,6 +163,18 @@ class Backbone:
         except Exception as error:  # Any model may be given, and any failure means the same.
             return f"its layers do not take packed sequences ({type(error).__name__})"
         return None if agree(packed, expected) else "its layers mix packed sequences"
+
+    @cached_property
+    @torch.no_grad()
+    def _stack_agrees(self) -> bool:
+        """Another version of transformers may have changed what the layers compute."""
+        tree, *_ = lay_out(self.probe())
+        with family.narrowed(self.body, PROBE_WINDOW):
+            expected = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
+            is_same = agree(stack.states(self.body, tree, None, math.inf), expected)
+        if not is_same:
+            log.warning("%s trains by its own code, which in int16 takes more memory.", self.config.model_type)
+        return is_same
 
 
 def probe_groups(repeats: int = 1) -> list[Group]:

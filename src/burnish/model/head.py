@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from burnish.model.family import logit_scale_and_cap
-from burnish.model.kernel import gradient_so_far, linear, matmul
+from burnish.model.kernel import gradient_so_far, linear, logps_leaving_slopes, matmul, token_logps
 from burnish.model.vocabulary import has_adapter
 
 # Logits held at once: about 128 MB on a CPU and 256 MB elsewhere.
@@ -28,6 +29,17 @@ Training is fastest if only the first value of a row gets a gradient.
 
 Recall = Callable[[slice, Tensor, Tensor, Tensor | None], Tensor | None]
 """Given a slice of the tokens, their states, the weight and the bias: their products, if it has them."""
+
+
+@dataclass(frozen=True)
+class TokenLogps:
+    """The commonest reduction: the log-probability of each target."""
+
+    targets: Tensor
+    temperature: float
+
+    def __call__(self, logits: Tensor, tokens: slice) -> Tensor:
+        return token_logps(logits, self.targets[tokens], self.temperature)
 
 
 class Head:
@@ -82,10 +94,13 @@ class Head:
             return reduction(self._finish(products), tokens)
 
         weight, bias = self.projection.weight, self.projection.bias
+        is_bare = self._scale == 1 and self._cap is None and self.width in (None, len(weight))
+        is_narrow = states.dtype != torch.float32 or torch.is_autocast_enabled(states.device.type)
+        reduce = reduction if is_bare and not is_narrow else from_products
         kept = (
             KEPT_LOGITS if torch.is_grad_enabled() and (states.requires_grad or weight.requires_grad) else 0
         )
-        return _Chunked.apply(states, weight, bias, from_products, kept, recall)  # type: ignore[no-untyped-call]
+        return _Chunked.apply(states, weight, bias, reduce, kept, recall)  # type: ignore[no-untyped-call]
 
     def _reduce_adapted(self, states: Tensor, reduction: Reduction) -> Tensor:
         def of_chunk(chunk: Tensor, start: int) -> Tensor:
@@ -115,12 +130,11 @@ class _Chunked(torch.autograd.Function):
     ) -> Tensor:
         device = states.device.type
         ctx.save_for_backward(states, weight, bias)
-        ctx.reduction = reduction
+        ctx.reduction, ctx.recall = reduction, recall
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         ctx.slopes, results, weight = {}, [], _narrowed(weight)
         for part in _chunks(states, len(weight)):
-            products = recall(part, states[part], weight, bias) if recall else None
-            products = linear(states[part], weight, bias) if products is None else products
+            products = _products(part, states, weight, bias, recall)
             # One pass gives the first value and its slope, which the backward pass need only scale.
             keep = min(part.stop, len(states)) * len(weight) <= kept
             results += _reduce(reduction, products, part.start, _first_only if keep else None)
@@ -142,16 +156,22 @@ class _Chunked(torch.autograd.Function):
             weight = _narrowed(weight)
             for part in _chunks(states, len(weight)):
                 if part.start in ctx.slopes:
-                    products_grad = ctx.slopes.pop(part.start).mul_(columns[part, :1])
+                    slopes, factors = ctx.slopes.pop(part.start), columns[part, :1]
                 else:
-                    products_grad = linear(states[part], weight, bias)
-                    _reduce(ctx.reduction, products_grad, part.start, lambda _, tokens: grad[tokens])
-                states_grad[part] = matmul(products_grad, weight)
+                    slopes, factors = _products(part, states, weight, bias, ctx.recall), grad.new_ones(1, 1)
+                    _reduce(ctx.reduction, slopes, part.start, lambda _, tokens: grad[tokens])
+                # The factors go on the states' side, which is far narrower than the vocabulary.
+                states_grad[part] = matmul(slopes, weight) * factors
                 if weight_grad is not None:
-                    matmul(products_grad.T, states[part], out=weight_grad)
+                    matmul(slopes.T, (states[part] * factors).to(states.dtype), out=weight_grad)
                 if bias_grad is not None:
-                    bias_grad += products_grad.sum(0)
+                    bias_grad += (slopes * factors).sum(0)
         return states_grad, weight_grad if so_far is None else None, bias_grad, None, None, None
+
+
+def _products(part: slice, states: Tensor, weight: Tensor, bias: Tensor | None, recall: Recall | None) -> Tensor:
+    products = recall(part, states[part], weight, bias) if recall else None
+    return linear(states[part], weight, bias) if products is None else products
 
 
 def _is_recast(weight: Tensor) -> bool:
@@ -169,6 +189,9 @@ def _reduce(reduction: Reduction, products: Tensor, start: int, grad_of: Reducti
     results = []
     for piece in products.split(CPU_PIECE_TOKENS if products.is_cpu else len(products)):
         tokens, start = slice(start, start + len(piece)), start + len(piece)
+        if grad_of is _first_only and isinstance(reduction, TokenLogps):
+            results.append(logps_leaving_slopes(piece, reduction.targets[tokens], reduction.temperature))
+            continue
         with torch.set_grad_enabled(grad_of is not None):
             leaf = piece.detach().requires_grad_()
             result = reduction(leaf, tokens)

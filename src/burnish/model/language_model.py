@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from burnish.groups import Batch
 from burnish.model.backbone import Backbone, agree
 from burnish.model.family import below_the_head, text_body
-from burnish.model.head import Head, Reduction, restricted
+from burnish.model.head import Head, Reduction, TokenLogps, restricted
 from burnish.model.kernel import accelerate, token_logps
 from burnish.model.replay import Replay
 from burnish.model.vocabulary import has_adapter
@@ -63,13 +63,13 @@ class LanguageModel:
         firsts = [place for place, original in enumerate(batch.originals) if place == original]
         targets = batch.targets
 
-        def of_targets(logits: Tensor, tokens: slice) -> Tensor:
+        def within_support(logits: Tensor, tokens: slice) -> Tensor:
             return token_logps(restricted(logits, support and support[tokens]), targets[tokens], temperature)
 
         if support or len(firsts) == len(targets):
-            return self.reduce(batch, of_targets, states)
+            return self.reduce(batch, within_support if support else TokenLogps(targets, temperature), states)
         # Completions that start alike go through the head once, and autograd sums their gradients.
-        targets = targets.index_select(0, batch.tensor(firsts))
+        of_targets = TokenLogps(targets.index_select(0, batch.tensor(firsts)), temperature)
         places = {first: place for place, first in enumerate(firsts)}
         copies = batch.tensor([places[each] for each in batch.originals])
         return self._reduce(batch, of_targets, states, firsts).index_select(0, copies)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -13,6 +13,10 @@ from burnish.model.family import blocks_of
 from burnish.model.kernel import Projecting
 
 
+def run_again(layers: Sequence[nn.Module], tokens: int, budget: float) -> Sequence[nn.Module]:
+    return layers[: math.ceil(len(layers) * (1 - budget / tokens)) if tokens > budget else 0]
+
+
 @contextlib.contextmanager
 def recomputing(body: nn.Module, tokens: int, budget: float) -> Iterator[None]:
     """Have the first layers keep only their input, and run again in the backward pass.
@@ -20,11 +24,8 @@ def recomputing(body: nn.Module, tokens: int, budget: float) -> Iterator[None]:
     Adapted experts always do, since peft builds a copy of their weights that the backward pass would keep.
     """
     chosen: list[nn.Module] = []
-    if tokens > budget and torch.is_grad_enabled():
-        layers = blocks_of(body)
-        count = math.ceil(len(layers) * (1 - budget / tokens))
-        chosen = [layer for layer in layers[:count] if "forward" not in vars(layer)]
     if torch.is_grad_enabled():
+        chosen = [each for each in run_again(blocks_of(body), tokens, budget) if "forward" not in vars(each)]
         # A layer runs again after this context has ended, and must then do just what it did at first.
         inside = {part for layer in chosen for part in layer.modules()}
         chosen += [each for each in _adapted_experts(body) if each not in inside]

@@ -8,7 +8,7 @@ only: at a GPU's sizes, all the memory would hold a few hundredths of a step.
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,15 @@ NO_SLOT = -1
 Slots = NDArray[np.int32]
 Call = tuple[int, int]
 """A weight's address, and how often the pass has used it before."""
+
+
+class Found(NamedTuple):
+    """Where the rounded products of a pass's tokens are."""
+
+    products: dict[nn.Linear, KeptRows]
+    slots: Slots
+    missing: Tensor
+    """The places of the tokens that have no slot."""
 
 
 class Replay:
@@ -107,10 +116,7 @@ class Replay:
 
     def body(self, tree: Tree) -> contextlib.AbstractContextManager[None]:
         """Around a pass over the tree."""
-        nodes: list[int] = []
-        for parent, token in zip(tree.parents(), tree.ids, strict=True):
-            nodes.append(self._nodes.get((ROOT if parent < 0 else nodes[parent], token), UNKNOWN))
-        slots = self._slots(nodes, BODY)
+        slots = self._slots_in(tree)
         missing = _missing(slots)
 
         def recall(calls: Counter[int], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -119,6 +125,14 @@ class Replay:
             return _recall(self._products[call], slots, missing, x, weight, bias)
 
         return Projecting(_Counting(recall) if len(missing) < len(slots) else None)
+
+    def found(self, tree: Tree, layers: Iterable[nn.Linear]) -> Found | None:
+        """For a pass over the tree that calls each of these layers once. None if it has nothing to recall."""
+        slots, calls = self._slots_in(tree), {layer: (layer.weight.data_ptr(), 0) for layer in layers}
+        is_kept = self._in_int16 and (self._in_every_pass or set()).issuperset(calls.values())
+        if not is_kept or len(missing := _missing(slots)) == len(slots):
+            return None
+        return Found({layer: self._products[call] for layer, call in calls.items()}, slots, missing)
 
     def logits(self, slots: Slots, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """The head's products for these slots, unless none of them is kept."""
@@ -133,6 +147,12 @@ class Replay:
             return None
         calls[address] += 1
         return address, calls[address] - 1
+
+    def _slots_in(self, tree: Tree) -> Slots:
+        nodes: list[int] = []
+        for parent, token in zip(tree.parents(), tree.ids, strict=True):
+            nodes.append(self._nodes.get((ROOT if parent < 0 else nodes[parent], token), UNKNOWN))
+        return self._slots(nodes, BODY)
 
     def _follow(self, node: int, ids: Iterable[int]) -> list[int]:
         return [node := self._nodes.get((node, token), UNKNOWN) for token in ids]

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification
 from transformers.pytorch_utils import Conv1D
 
-from burnish.model import family, frozen, hub, locating
+from burnish.model import family, frozen, hub, locating, stack
 from burnish.model.published import AutoModelForText
 
 # About how often transformers' own scans keep each channel of a token for the backward pass.
@@ -37,6 +37,8 @@ class Size:
     """A token's keys and values."""
     kept: int
     """What the fused layers keep of a token for the backward pass, apart from the residual stream."""
+    kept_in_stack: int
+    """The same in a plain stack, were no product replayed. 0 for any other model."""
     vocabulary: int
     width: int
     layers: int
@@ -74,6 +76,7 @@ class Size:
             cached=sum(2 * family.attention_widths(each, width)[1] for each in attending),
             kept=sum(_kept_by(blocks[-1] if blocks else nn.Module(), each, width) for each in layers)
             + sum(map(_kept_by_mixer, mixers.values())),
+            kept_in_stack=sum(map(_kept_in_stack, blocks)) if stack.is_plain(body) else 0,
             vocabulary=vocabulary,
             width=width,
             layers=len(layers),
@@ -94,6 +97,13 @@ def _kept_by(block: nn.Module, config: Any, width: int) -> int:
     )
     # Unless it is fused, the activation keeps its result too.
     return 2 * width + max(others, 0) + 2 * (queries + keys) + (3 if is_swiglu else 4) * inner
+
+
+def _kept_in_stack(block: Any) -> int:
+    attention = block.self_attn
+    heads = attention.q_proj.out_features + attention.k_proj.out_features
+    # SwiGLU's two inputs take half a number each.
+    return (3 if hasattr(attention, "q_norm") else 2) * heads + block.mlp.up_proj.out_features
 
 
 def _kept_by_mixer(mixer: nn.Module) -> int:

@@ -23,6 +23,8 @@ RUNTIME = 0.6 * GB
 USABLE_SHARE = 0.85
 # Larger micro-batches are little faster a token, and take more memory.
 CPU_TOKENS, DEVICE_TOKENS, FEWEST_TOKENS = 512, 8192, 128
+# A plain stack keeps far less of a token, and gains by rounding its weights for fewer passes.
+STACK_TOKENS = 1536
 CPU_CACHE_GB, LEAST_CACHE_GB = 1.0, 0.1
 # Sampling's products, with int16's copy of the weights, get at most this many times the weights' memory.
 # That is about 1,600 tokens of a 135M model, and 2,600 in int16.
@@ -102,7 +104,7 @@ class Footprint:
         footprint = replace(footprint, cache_gb=settings.cache_gb or footprint.cache_gb)
         is_plain = has_c_kernel and footprint.is_trained and not (settings.shard or settings.quantize)
         if is_plain and dtype_is_open and (rounded := replace(footprint, in_int16=True))._gains:
-            footprint = rounded
+            footprint = replace(rounded, token_budget=rounded.with_budgets().token_budget)
         asked = replace(footprint, token_budget=settings.token_budget or footprint.token_budget)
         if not (is_plain and isinstance(settings, OnlineSettings)):
             return asked
@@ -163,7 +165,7 @@ class Footprint:
 
     def soon_needed(self) -> float:
         """What an ordinary step on a CPU adds to the loaded models. A high cap or budget may go unused."""
-        ordinary = replace(self, token_budget=min(self.token_budget, CPU_TOKENS), longest=0)
+        ordinary = replace(self, token_budget=min(self.token_budget, self.cpu_tokens), longest=0)
         return self.standing()["optimiser"] + self._rounded_copy + sum(ordinary.training().values())
 
     def fits(self) -> bool:
@@ -172,7 +174,7 @@ class Footprint:
     def with_budgets(self) -> Self:
         """The token budget and the cache that suit the device."""
         spare = USABLE_SHARE * self.total - sum(self.standing().values())
-        most = CPU_TOKENS if self.on_cpu else DEVICE_TOKENS
+        most = self.cpu_tokens if self.on_cpu else DEVICE_TOKENS
         needs = replace(self, token_budget=most, step_tokens=math.inf, cache_gb=0.0)
         tokens = most - max(sum(needs.training().values()) - spare, 0) / max(self.token_bytes, 1)
         cache_gb = math.floor((spare - sum(needs.sampling().values())) / GB * 10) / 10
@@ -181,13 +183,22 @@ class Footprint:
         return replace(self, token_budget=tokens, cache_gb=max(cache_gb, LEAST_CACHE_GB))
 
     @property
+    def cpu_tokens(self) -> int:
+        return STACK_TOKENS if self._is_stack else CPU_TOKENS
+
+    @property
     def longest_pass(self) -> float:
         """Of those that the token budget cannot split. In int16 it splits none."""
-        return max(self.longest, min(CPU_TOKENS, self.step_tokens)) if self.in_int16 else self.longest
+        return max(self.longest, min(self.cpu_tokens, self.step_tokens)) if self.in_int16 else self.longest
 
     @property
     def cached_token_bytes(self) -> int:
         return self.number_bytes * self.trained[0].cached
+
+    @property
+    def _is_stack(self) -> bool:
+        is_whole = self.is_trained and not self.lora_rank and self.shards == 1
+        return self.in_int16 and is_whole and all(each.kept_in_stack for each in self.trained)
 
     @property
     def _gains(self) -> bool:
@@ -241,6 +252,8 @@ class Footprint:
     @property
     def token_bytes(self) -> float:
         """What the backward pass keeps of a token. Each block keeps the residual stream twice, in float32."""
+        if self._is_stack:
+            return sum(4 * each.kept_in_stack + 8 * each.width * each.layers for each in self.trained)
         fused = sum(self.number_bytes * each.kept + 8 * each.width * each.layers for each in self.trained)
         if self.number_bytes == 4 and not (self.on_cpu and self.is_fused):
             fused += sum(4 * MASKED_COPIES * each.cached for each in self.trained)

@@ -71,6 +71,7 @@ class Runtime(Generic[S]):
         So it is until a policy first parts from the model that it is compared with. Rounding alone would
         give a run with nothing to learn a gradient, which Adam would blow up and the doctor take for life.
         """
+        self._cpu_tokens = CPU_TOKENS
         self._sharing = Sharing(self.metrics)
         self._on_smaller_budgets: Callable[[], None] = lambda: None
 
@@ -125,6 +126,7 @@ class Runtime(Generic[S]):
         self.settle(token_budget=min(token_budgets), cache_gb=min(caches))
         if all(in_int16):
             self.settle(dtype="int16")
+            self._cpu_tokens = footprint.cpu_tokens
         if isinstance(self.settings, OnlineSettings):
             self.settle(replay_gb=min(replays))
 
@@ -165,16 +167,17 @@ class Runtime(Generic[S]):
             decode=self.renderer.decode,
             context=self.context,
             cache_bytes=int(self.settings.cache_gb * 1e9),
-            token_budget=self._pass_tokens,
+            token_budget=self._pass_tokens(CPU_TOKENS),
         )
 
     def batches(self, groups: list[Group], whole_groups: bool) -> Iterator[Batch]:
         """The groups in micro-batches under the token budget."""
-        backbone, budget, tokens = self.model.backbone, self.settings.token_budget, self._pass_tokens
+        backbone, budget = self.model.backbone, self.settings.token_budget
+        tokens = self._pass_tokens(self._cpu_tokens)
         assert budget
         padded = not backbone.packs(longest_sequence(groups))
         if backbone.device.type == "cpu" and not (torch.is_grad_enabled() or padded or self.rounds_alike):
-            budget, tokens = budget * FORWARD_ONLY_FACTOR, tokens * FORWARD_ONLY_FACTOR
+            budget, tokens = budget * FORWARD_ONLY_FACTOR, self._pass_tokens(CPU_TOKENS) * FORWARD_ONLY_FACTOR
         for part in micro_batches(groups, tokens, whole_groups=whole_groups, padded=padded):
             yield Batch(part, backbone.device, budget)
 
@@ -200,12 +203,11 @@ class Runtime(Generic[S]):
         if isinstance(self.model, LanguageModel) and self.model.replay:
             self.model.replay.forget()
 
-    @property
-    def _pass_tokens(self) -> int:
+    def _pass_tokens(self, in_int16: int) -> int:
         """In int16, other passes would round otherwise by enough to change a sample. So they are always the
         same, and the budget decides only how many layers run again in the backward pass."""
         assert self.settings.token_budget
-        return CPU_TOKENS if self.settings.dtype == "int16" else self.settings.token_budget
+        return in_int16 if self.settings.dtype == "int16" else self.settings.token_budget
 
     def _budget_replay(self) -> None:
         if isinstance(self.settings, OnlineSettings) and isinstance(self.model, LanguageModel):

@@ -42,6 +42,34 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return cpu.apply(_Rotation, x, cos.contiguous(), sin.contiguous(), False)
 
 
+def rotate_rows(x: Tensor, cos: Tensor, sin: Tensor, *, transposed: bool = False) -> Tensor:
+    """In place and outside autograd. All are contiguous: `x` [tokens, heads, size], the others [tokens, size]."""
+    cpu.call(cpu.native.rotate, (*x.shape, x.stride(0), x.stride(1), transposed), x, cos, sin, x)
+    return x
+
+
+def norm_gradients(
+    x: Tensor, weight: Tensor, offset: float, epsilon: float, grad: Tensor, onto: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """That of `x`, added `onto` another if that is given, and that of the weight. All are contiguous."""
+    rows, size = x.numel() // len(weight), len(weight)
+    grad_x = torch.empty_like(x) if onto is None else onto
+    sums = x.new_empty(-(-rows // cpu.native.NORM_BLOCK), size)
+    scalars = (rows, size, offset, epsilon, onto is not None)
+    cpu.call(cpu.native.normalise_backward, scalars, x, weight, grad, grad_x, sums)
+    return grad_x, sums.sum(0)
+
+
+def kept_gate_gradients(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """SwiGLU's result, which overwrites `grad` [rows, size], and the gradients of its inputs.
+
+    Each input is given as the addresses of its rows, which are rounded as in kept.py.
+    """
+    grads = torch.empty_like(grad), torch.empty_like(grad)
+    cpu.call(cpu.native.kept_gate_backward, (cpu.lanes, *grad.shape), gate, up, grad, *grads)
+    return grad, *grads
+
+
 class _Norm(torch.autograd.Function):
     @staticmethod
     def compute(x: Tensor, weight: Tensor, offset: float, epsilon: float) -> Tensor:
@@ -59,11 +87,8 @@ class _Norm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x, weight = ctx.saved_tensors
-        rows, size = x.numel() // len(weight), len(weight)
-        grad_x, sums = torch.empty_like(x), x.new_empty(-(-rows // cpu.native.NORM_BLOCK), size)
-        tensors = (x, weight, grad.contiguous(), grad_x, sums)
-        cpu.call(cpu.native.normalise_backward, (rows, size, *ctx.scalars), *tensors)
-        return grad_x, sums.sum(0), None, None
+        offset, epsilon = ctx.scalars
+        return *norm_gradients(x, weight, offset, epsilon, grad.contiguous()), None, None
 
 
 class _Gate(torch.autograd.Function):

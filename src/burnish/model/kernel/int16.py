@@ -48,8 +48,12 @@ def multiplying(is_on: bool) -> contextlib.AbstractContextManager[None]:
     return _with_rounded({} if is_on else None)
 
 
+def is_on() -> bool:
+    return _rounded.get() is not None
+
+
 def takes(columns: int, depth: int) -> bool:
-    return min(columns, depth) >= NARROWEST and _rounded.get() is not None
+    return min(columns, depth) >= NARROWEST and is_on()
 
 
 def address_of_rounded(weight: Tensor) -> int:

@@ -13,6 +13,20 @@ def row_bytes(size: int, in_int16: bool) -> int:
     return cpu.native.rounded_row_bytes(size) if in_int16 else 4 * size
 
 
+def rounded(rows: Tensor) -> Tensor:
+    """The bytes of contiguous rows in 16-bit integers, as slots hold them."""
+    memory = rows.new_empty(len(rows), row_bytes(rows.shape[1], True), dtype=torch.uint8)
+    slots = torch.arange(len(rows), dtype=torch.int32, device="cpu")
+    cpu.call(cpu.native.copy_rounded_rows, (*rows.shape, True), rows, memory, slots)
+    return memory
+
+
+def addresses_in(memory: Tensor, slots: Tensor | None = None) -> Tensor:
+    """Of these rows of bytes, or of all."""
+    slots = torch.arange(len(memory), device="cpu") if slots is None else slots.long()
+    return memory.data_ptr() + slots * memory.shape[1]
+
+
 class KeptRows:
     """In fp32, or rounded to 16-bit integers, which loses less than a product in those does."""
 
@@ -20,6 +34,9 @@ class KeptRows:
         self.size = size
         self._memory = empty_outside(slots, row_bytes(size, in_int16), torch.uint8, is_sparse=True)
         self._copy = cpu.native.copy_rounded_rows if in_int16 else cpu.native.copy_rows
+
+    def addresses(self, slots: NDArray[np.int32]) -> Tensor:
+        return addresses_in(self._memory, torch.from_numpy(slots))
 
     def copy(self, rows: Tensor, slots: NDArray[np.int32], *, scatter: bool) -> None:
         """From `rows` to their slots, or back. A negative slot is left out. Both are contiguous."""

@@ -31,12 +31,13 @@ class Softmax:
         summary = self._summary if rows is None else self._summary[rows]
         return (picked - summary[:, :1]) / self._temperature - summary[:, 1:2]
 
-    def probabilities(self, factors: Tensor | None = None) -> Tensor:
-        """[rows, vocabulary], with each row multiplied by its factor."""
+    def probabilities(self, factors: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """[rows, vocabulary], with each row multiplied by its factor. `out` may be the logits themselves."""
         if not self._native:
-            return self._logps.exp() if factors is None else self._logps.exp().mul_(factors[:, None])
+            out = torch.exp(self._logps, out=out)
+            return out if factors is None else out.mul_(factors[:, None])
         factors = self._logits.new_ones(len(self._logits)) if factors is None else factors.contiguous()
-        out = torch.empty_like(self._logits)
+        out = torch.empty_like(self._logits) if out is None else out
         tensors = (self._logits, self._summary, factors, out)
         cpu.call(cpu.native.scale_softmax, self._scalars, *tensors)
         return out
@@ -49,6 +50,14 @@ class Softmax:
 def token_logps(logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
     """The log-probability of one token a row, differentiable."""
     return _TokenLogps.apply(logits, tokens[:, None], temperature)  # type: ignore[no-untyped-call]
+
+
+def logps_leaving_slopes(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """The same outside autograd. Each of the contiguous rows is overwritten with the slope of its result."""
+    softmax, steepness = Softmax(logits, temperature), logits.new_full((len(logits), 1), 1 / temperature)
+    logps = softmax.logps(tokens[:, None])[:, 0]
+    softmax.probabilities(-steepness[:, 0], out=logits).scatter_add_(1, tokens[:, None], steepness)
+    return logps
 
 
 class _TokenLogps(torch.autograd.Function):

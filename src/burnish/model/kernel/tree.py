@@ -1,7 +1,7 @@
 """Attention over a tree of tokens, in which each sees the path that leads to it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -38,29 +38,49 @@ def attend_tree(
     query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, window: int | None
 ) -> Tensor:
     """All are [tokens, heads, head size], and the queries are those of the last tokens. Differentiable."""
-    assert len(query) <= len(key) == len(spans)
     tensors = (each.contiguous() for each in (query, key, value))
-    return _TreeAttention.apply(*tensors, spans, scale, window or NO_WINDOW)  # type: ignore[no-untyped-call]
+    return _TreeAttention.apply(*tensors, spans, scale, window)  # type: ignore[no-untyped-call]
+
+
+class Attended(NamedTuple):
+    """The same outside autograd, on contiguous tensors: the result, and all that its gradient needs."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    spans: Tensor
+    out: Tensor
+    softmax: Tensor
+
+    @classmethod
+    def of(
+        cls, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, window: int | None
+    ) -> Self:
+        assert len(query) <= len(key) == len(spans)
+        attended = cls(query, key, value, spans, torch.empty_like(query), query.new_empty(*query.shape[:2], 2))
+        cpu.call(cpu.native.attend_tree, attended._scalars(scale, window), *attended)
+        return attended
+
+    def gradients(self, grad: Tensor, scale: float, window: int | None) -> list[Tensor]:
+        """Of the query, the key and the value."""
+        scalars = (min(torch.get_num_threads(), MOST_SHARES), *self._scalars(scale, window))
+        grads = [torch.empty_like(each) for each in (self.query, self.key, self.value)]
+        cpu.call(cpu.native.attend_tree_backward, scalars, *self, grad.contiguous(), *grads)
+        return grads
+
+    def _scalars(self, scale: float, window: int | None) -> tuple[float, ...]:
+        (queries, heads, size), (keys, key_heads, _) = self.query.shape, self.key.shape
+        return cpu.lanes, queries, keys, key_heads, heads // key_heads, size, window or NO_WINDOW, scale
 
 
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, window: int
-    ) -> Tensor:
-        (queries, heads, size), (keys, key_heads, _) = query.shape, key.shape
-        ctx.scalars = (cpu.lanes, queries, keys, key_heads, heads // key_heads, size, window, scale)
-        out = torch.empty_like(query)
-        tensors = (query, key, value, spans, out, query.new_empty(queries, heads, 2))
-        cpu.call(cpu.native.attend_tree, ctx.scalars, *tensors)
-        ctx.save_for_backward(*tensors)
-        return out
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        attended, ctx.scoring = Attended.of(*inputs), inputs[4:]
+        ctx.save_for_backward(*attended)
+        return attended.out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        shares = min(torch.get_num_threads(), MOST_SHARES)
-        grads = [torch.empty_like(each) for each in tensors[:3]]
-        cpu.call(cpu.native.attend_tree_backward, (shares, *ctx.scalars), *tensors, grad.contiguous(), *grads)
-        return *grads, None, None, None
+        return *Attended(*ctx.saved_tensors).gradients(grad, *ctx.scoring), None, None, None

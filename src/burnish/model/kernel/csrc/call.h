@@ -14,6 +14,7 @@ typedef struct {
         Keeping keeping;
         Decoding decoding;
         Gate gate;
+        KeptGate kept_gate;
         Softmax softmax;
     } with;
 } Call;

@@ -76,6 +76,10 @@ static inline ptrdiff_t row_words(ptrdiff_t size) {
     return (size + 2 * INT16_PANEL - 1) / (2 * INT16_PANEL) + (blocks + INT16_PANEL - 1) / INT16_PANEL;
 }
 
+static inline const float *steps_of_row(const Words *row, ptrdiff_t size) {
+    return row[(size + 2 * INT16_PANEL - 1) / (2 * INT16_PANEL)].of;
+}
+
 /* As copy_rows, with row_words(size) a slot. */
 Work copy_rounded_rows;
 

@@ -123,7 +123,7 @@ TARGET void round_strip_avx2(Words *to, Matrix m, ptrdiff_t lines, ptrdiff_t dep
 
 /* It is not read for a long time, so it goes past the caches. */
 INLINE void keep_row(Words *slot, const float *row, ptrdiff_t size) {
-    float *steps = (float *)(slot + ceil_div(size, 2 * INT16_PANEL));
+    float *steps = (float *)steps_of_row(slot, size);
     for (ptrdiff_t k = 0; k < size; k += INT16_BLOCK) {
         _Alignas(64) float pairs[INT16_BLOCK / 2];
         const ptrdiff_t count = min(INT16_BLOCK, size - k);
@@ -132,23 +132,28 @@ INLINE void keep_row(Words *slot, const float *row, ptrdiff_t size) {
     }
 }
 
-INLINE void recall_row(float *row, const Words *slot, ptrdiff_t size) {
-    const float *steps = (const float *)(slot + ceil_div(size, 2 * INT16_PANEL));
+/* Slots are scattered, so it fetches the one `ahead`. */
+INLINE void recall_row(float *row, const Words *slot, const Words *ahead, ptrdiff_t size) {
+    const float *steps = steps_of_row(slot, size);
+    prefetch(steps_of_row(ahead, size));
     const short *integers = (const short *)slot;
     for (ptrdiff_t start = 0; start < size; start += INT16_BLOCK) {
         const float step = *steps++;
+        UNROLLED for (int line = 0; line < INT16_BLOCK / 32; line++) prefetch(ahead[start / 32 + line].of);
         for (ptrdiff_t k = start, end = min(start + INT16_BLOCK, size); k < end; k++) row[k] = integers[k] * step;
     }
 }
 
 TARGET void copy_rounded_rows(const void *arguments) {
+    enum { ROWS_AHEAD = 4 };
     const Keeping c = *(const Keeping *)arguments;
 #pragma omp for nowait
     for (ptrdiff_t i = 0; i < c.count; i++) {
         if (c.slots[i] < 0) continue;
         Words *slot = (Words *)c.kept + c.slots[i] * row_words(c.size);
+        const Words *ahead = (Words *)c.kept + c.slots[min(i + ROWS_AHEAD, c.count - 1)] * row_words(c.size);
         if (c.scatter) keep_row(slot, c.rows + i * c.size, c.size);
-        else recall_row(c.rows + i * c.size, slot, c.size);
+        else recall_row(c.rows + i * c.size, slot, ahead, c.size);
     }
     _mm_sfence();
 }

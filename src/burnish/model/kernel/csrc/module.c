@@ -129,10 +129,11 @@ BINDING(normalise) {
 
 BINDING(normalise_backward) {
     Norm n;
+    int adds_to_x;
     float *grad_y, *grad_x, *grad_weights;
-    READ("nnffO&O&O&O&O&", &n.rows, &n.size, &n.offset, &n.epsilon, AT(n.x), AT(n.weight), AT(grad_y), AT(grad_x),
-         AT(grad_weights));
-    normalise_backward(n, grad_y, grad_x, grad_weights, threads);
+    READ("nnffpO&O&O&O&O&", &n.rows, &n.size, &n.offset, &n.epsilon, &adds_to_x, AT(n.x), AT(n.weight), AT(grad_y),
+         AT(grad_x), AT(grad_weights));
+    normalise_backward(n, grad_y, grad_x, adds_to_x, grad_weights, threads);
     Py_RETURN_NONE;
 }
 
@@ -154,6 +155,13 @@ BINDING(gate_backward) {
     Gate g;
     READ("nnO&O&O&O&O&", &lanes, &g.size, AT(g.gate), AT(g.up), AT(g.y), AT(g.grad_gate), AT(g.grad_up));
     return perform(&(Call){wide(lanes, g.size)->gate_backward, {.gate = g}}, threads, g.size);
+}
+
+BINDING(kept_gate_backward) {
+    ptrdiff_t lanes;
+    KeptGate g;
+    READ("nnnO&O&O&O&O&", &lanes, &g.rows, &g.size, AT(g.gate), AT(g.up), AT(g.y), AT(g.grad_gate), AT(g.grad_up));
+    return perform(&(Call){wide(lanes, g.size)->kept_gate_backward, {.kept_gate = g}}, threads, g.rows * g.size);
 }
 
 BINDING(rotate) {
@@ -253,7 +261,7 @@ static PyMethodDef methods[] = {
     LISTED(attend_tree), LISTED(attend_tree_backward), LISTED(unpack_blocks), LISTED(step_delta_rule),
     {"gemm", (PyCFunction)(void (*)(void))gemm, METH_FASTCALL, "c = a @ b, or c += a @ b, on raw fp32 memory."},
     {"gemm_int16", (PyCFunction)(void (*)(void))bound_gemm_int16, METH_FASTCALL, "The same, in 16-bit integers."},
-    LISTED(round_weight), LISTED(copy_rounded_rows), LISTED(add), LISTED(play),
+    LISTED(round_weight), LISTED(copy_rounded_rows), LISTED(kept_gate_backward), LISTED(add), LISTED(play),
     {"rounded_bytes", rounded_bytes, METH_VARARGS, "What round_weight writes for [columns, depth]."},
     {"rounded_row_bytes", rounded_row_bytes, METH_O, "A slot of copy_rounded_rows, for rows of this size."},
     {"gains_by_int16", gains_by_int16, METH_NOARGS, "Whether this CPU multiplies 16-bit integers faster than floats."},

@@ -25,7 +25,8 @@ TARGET void normalise(const void *arguments) {
     }
 }
 
-TARGET void normalise_backward(Norm n, const float *grad_y, float *grad_x, float *grad_weights, int threads) {
+TARGET void normalise_backward(Norm n, const float *grad_y, float *grad_x, bool adds_to_x, float *grad_weights,
+                               int threads) {
 #pragma omp parallel for num_threads(threads) if (n.rows * n.size > WORTH_THREADS)
     for (ptrdiff_t first = 0; first < n.rows; first += NORM_BLOCK)
         for (ptrdiff_t i = first; i < min(first + NORM_BLOCK, n.rows); i++) {
@@ -39,7 +40,7 @@ TARGET void normalise_backward(Norm n, const float *grad_y, float *grad_x, float
             const float shrink = sum_lanes(along) / n.size * scale;
             for (ptrdiff_t k = 0; k < n.size; k += LANES) {
                 const Vector direct = load(grad + k) * (n.offset + load(n.weight + k));
-                store(grad_x + i * n.size + k, (direct - load(x + k) * shrink) * scale, false);
+                store(grad_x + i * n.size + k, (direct - load(x + k) * shrink) * scale, adds_to_x);
             }
         }
 }

@@ -1,6 +1,7 @@
 /* Operations that go through memory row by row. They are bound by memory, so AVX2 serves every CPU. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 #include "work.h"
@@ -19,7 +20,7 @@ enum { NORM_BLOCK = 32 };
 
 Work normalise;
 /* `grad_weights` gets one sum for each NORM_BLOCK rows, so that no sum depends on the thread count. */
-void normalise_backward(Norm n, const float *grad_y, float *grad_x, float *grad_weights, int threads);
+void normalise_backward(Norm n, const float *grad_y, float *grad_x, bool adds_to_x, float *grad_weights, int threads);
 
 /* out = x + y. */
 typedef struct {

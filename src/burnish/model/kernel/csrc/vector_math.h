@@ -13,6 +13,7 @@ enum { NEAREST = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC };
 /* The second, where one is NaN. */
 INLINE Vector larger(Vector x, Vector y) { return _mm256_max_ps(x, y); }
 INLINE Vector nearest_whole(Vector x) { return _mm256_round_ps(x, NEAREST); }
+INLINE Vector widened(const short *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(*(const __m128i_u *)from)); }
 INLINE Vector where_negative(Integers signs, Vector x, Vector y) { return _mm256_blendv_ps(y, x, (Vector)signs); }
 INLINE bool is_any_negative(Integers signs) { return _mm256_movemask_ps((Vector)signs); }
 
@@ -31,6 +32,7 @@ INLINE Vector sum_each(const Vector x[LANES]) {
 #else
 INLINE Vector larger(Vector x, Vector y) { return _mm512_max_ps(x, y); }
 INLINE Vector nearest_whole(Vector x) { return _mm512_roundscale_ps(x, NEAREST); }
+INLINE Vector widened(const short *from) { return _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(*(const __m256i_u *)from)); }
 INLINE __mmask16 negatives(Integers signs) { return _mm512_cmplt_epi32_mask((__m512i)signs, (__m512i){0}); }
 INLINE Vector where_negative(Integers signs, Vector x, Vector y) { return _mm512_mask_mov_ps(y, negatives(signs), x); }
 INLINE bool is_any_negative(Integers signs) { return negatives(signs); }

@@ -1,6 +1,7 @@
 /* Operations that are bound by arithmetic, most of it exponentials. Each is built for both widths of vector. */
 #pragma once
 
+#include "int16.h"
 #include "rows.h"
 #include "tree.h"
 
@@ -25,6 +26,13 @@ typedef struct {
     float *y, *grad_gate, *grad_up;
 } Gate;
 
+/* Its backward pass, from inputs that are kept as rounded rows. `y` comes as its gradient, and leaves as itself. */
+typedef struct {
+    ptrdiff_t rows, size;             /* size fills whole vectors */
+    const Words *const *gate, *const *up; /* where each row is */
+    float *y, *grad_gate, *grad_up;
+} KeptGate;
+
 /* The softmax of each row of logits / temperature, for any `size`. */
 typedef struct {
     ptrdiff_t rows, size;
@@ -36,7 +44,7 @@ typedef struct {
 } Softmax;
 
 typedef struct {
-    Work *attend_decoding, *gate, *gate_backward, *summarise_softmax, *scale_softmax;
+    Work *attend_decoding, *gate, *gate_backward, *kept_gate_backward, *summarise_softmax, *scale_softmax;
     /* Both return 0 if memory ran out. */
     int (*attend_tree)(TreeAttention t, int threads);
     int (*attend_tree_backward)(TreeAttention t, TreeGradients g, int threads);
