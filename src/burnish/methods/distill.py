@@ -58,10 +58,10 @@ class DistillMethod(OnlineMethod[Distill]):
     def logps_and_divergence(self, batch: Batch) -> tuple[Tensor, Tensor]:
         settings, support = self.settings, batch.support
         with self.runtime.timer.phase("teacher"), torch.no_grad():
-            teacher_states = self.teacher.backbone.states(batch)
+            teacher_logits = self.teacher.head.reading_ahead(self.teacher.backbone.states(batch))
 
         def compare(logits: Tensor, tokens: slice) -> Tensor:
-            taught = self.teacher.head.logits(teacher_states[tokens])
+            taught = teacher_logits(tokens)
             apart = divergence(logits, taught, batch.temperature, settings.divergence, settings.jsd_beta)
             # Only a task's advantage takes a gradient through the sampled token.
             both = (logits if self.runtime.rewards else logits.detach(), taught)

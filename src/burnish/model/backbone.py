@@ -173,7 +173,9 @@ class Backbone:
             expected = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
             is_same = agree(stack.states(self.body, tree, None, math.inf), expected)
         if not is_same:
-            log.warning("%s trains by its own code, which in int16 takes more memory.", self.config.model_type)
+            log.warning(
+                "%s trains by its own code, which in int16 takes more memory.", self.config.model_type
+            )
         return is_same
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ CPU_CHUNK_LOGITS = 2**25
 DEVICE_CHUNK_LOGITS = 2**26
 # A reduction sees fewer, so that its temporaries stay in cache.
 CPU_PIECE_TOKENS = 48
+CPU_AHEAD_TOKENS = 7 * CPU_PIECE_TOKENS
 # The backward pass finds the gradient of the first 256 MB of logits kept, and computes the rest again.
 KEPT_LOGITS = 2**26
 
@@ -63,6 +65,20 @@ class Head:
         elif self.projection is not None:
             states = linear(states, self.projection.weight, self.projection.bias)
         return self._finish(states)
+
+    def reading_ahead(self, states: Tensor) -> Callable[[slice], Tensor]:
+        """The logits of the tokens that a reduction asks for. So few alone would not repay reading the weights."""
+        start, held = 0, states[:0]
+
+        def logits(tokens: slice) -> Tensor:
+            nonlocal start, held
+            if tokens.start < start or tokens.stop > start + len(held):
+                end = max(tokens.stop, tokens.start + CPU_AHEAD_TOKENS)
+                start, held = tokens.start, states[:0]  # Freed before the next are made.
+                held = self.logits(states[start:end])
+            return held[tokens.start - start : tokens.stop - start]
+
+        return logits if states.is_cpu else lambda tokens: self.logits(states[tokens])
 
     @contextlib.contextmanager
     def cast_once(self) -> Iterator[None]:
@@ -150,16 +166,17 @@ class _Chunked(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] and so_far is None else so_far
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         columns = grad.reshape(len(grad), -1)
+        grad_of: Reduction = _first_only
         if columns.shape[1] > 1 and columns[:, 1:].any():
+            grad_of = partial(_rows_of, grad)
             ctx.slopes.clear()
         with torch.autocast(*ctx.autocast):
             weight = _narrowed(weight)
             for part in _chunks(states, len(weight)):
-                if part.start in ctx.slopes:
-                    slopes, factors = ctx.slopes.pop(part.start), columns[part, :1]
-                else:
-                    slopes, factors = _products(part, states, weight, bias, ctx.recall), grad.new_ones(1, 1)
-                    _reduce(ctx.reduction, slopes, part.start, lambda _, tokens: grad[tokens])
+                if (slopes := ctx.slopes.pop(part.start, None)) is None:
+                    slopes = _products(part, states, weight, bias, ctx.recall)
+                    _reduce(ctx.reduction, slopes, part.start, grad_of)
+                factors = columns[part, :1] if grad_of is _first_only else grad.new_ones(1, 1)
                 # The factors go on the states' side, which is far narrower than the vocabulary.
                 states_grad[part] = matmul(slopes, weight) * factors
                 if weight_grad is not None:
@@ -169,7 +186,9 @@ class _Chunked(torch.autograd.Function):
         return states_grad, weight_grad if so_far is None else None, bias_grad, None, None, None
 
 
-def _products(part: slice, states: Tensor, weight: Tensor, bias: Tensor | None, recall: Recall | None) -> Tensor:
+def _products(
+    part: slice, states: Tensor, weight: Tensor, bias: Tensor | None, recall: Recall | None
+) -> Tensor:
     products = recall(part, states[part], weight, bias) if recall else None
     return linear(states[part], weight, bias) if products is None else products
 
@@ -207,6 +226,10 @@ def _first_only(result: Tensor, _: slice) -> Tensor:
     grad = result.new_zeros(result.shape)
     grad.view(len(grad), -1)[:, 0] = 1
     return grad
+
+
+def _rows_of(grad: Tensor, _: Tensor, tokens: slice) -> Tensor:
+    return grad[tokens]
 
 
 def _chunks(states: Tensor, vocabulary: int) -> list[slice]:

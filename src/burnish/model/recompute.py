@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -13,8 +13,8 @@ from burnish.model.family import blocks_of
 from burnish.model.kernel import Projecting
 
 
-def run_again(layers: Sequence[nn.Module], tokens: int, budget: float) -> Sequence[nn.Module]:
-    return layers[: math.ceil(len(layers) * (1 - budget / tokens)) if tokens > budget else 0]
+def layers_run_again(layers: int, tokens: int, budget: float) -> int:
+    return math.ceil(layers * (1 - budget / tokens)) if tokens > budget else 0
 
 
 @contextlib.contextmanager
@@ -25,7 +25,9 @@ def recomputing(body: nn.Module, tokens: int, budget: float) -> Iterator[None]:
     """
     chosen: list[nn.Module] = []
     if torch.is_grad_enabled():
-        chosen = [each for each in run_again(blocks_of(body), tokens, budget) if "forward" not in vars(each)]
+        layers = blocks_of(body)
+        count = layers_run_again(len(layers), tokens, budget)
+        chosen = [layer for layer in layers[:count] if "forward" not in vars(layer)]
         # A layer runs again after this context has ended, and must then do just what it did at first.
         inside = {part for layer in chosen for part in layer.modules()}
         chosen += [each for each in _adapted_experts(body) if each not in inside]

@@ -33,7 +33,8 @@ Call = tuple[int, int]
 class Found(NamedTuple):
     """Where the rounded products of a pass's tokens are."""
 
-    products: dict[nn.Linear, KeptRows]
+    products: dict[Tensor, KeptRows]
+    """By weight."""
     slots: Slots
     missing: Tensor
     """The places of the tokens that have no slot."""
@@ -126,13 +127,13 @@ class Replay:
 
         return Projecting(_Counting(recall) if len(missing) < len(slots) else None)
 
-    def found(self, tree: Tree, layers: Iterable[nn.Linear]) -> Found | None:
-        """For a pass over the tree that calls each of these layers once. None if it has nothing to recall."""
-        slots, calls = self._slots_in(tree), {layer: (layer.weight.data_ptr(), 0) for layer in layers}
+    def found(self, tree: Tree, weights: Iterable[Tensor]) -> Found | None:
+        """For a pass over the tree that multiplies by each of these weights once. None if it has nothing to recall."""
+        slots, calls = self._slots_in(tree), {weight: (weight.data_ptr(), 0) for weight in weights}
         is_kept = self._in_int16 and (self._in_every_pass or set()).issuperset(calls.values())
         if not is_kept or len(missing := _missing(slots)) == len(slots):
             return None
-        return Found({layer: self._products[call] for layer, call in calls.items()}, slots, missing)
+        return Found({weight: self._products[call] for weight, call in calls.items()}, slots, missing)
 
     def logits(self, slots: Slots, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """The head's products for these slots, unless none of them is kept."""

@@ -140,6 +140,8 @@ class Footprint:
         tokens = min(self.token_budget, self.step_tokens, self.longest_pass if self.in_int16 else math.inf)
         chunk = head.CPU_CHUNK_LOGITS if self.on_cpu else head.DEVICE_CHUNK_LOGITS
         logits = min(tokens * policy.vocabulary, head.KEPT_LOGITS) + min(tokens * policy.vocabulary, chunk)
+        if self.on_cpu:  # It reduces a chunk in place, a few tokens at a time.
+            logits = min(logits, (tokens + head.CPU_PIECE_TOKENS) * policy.vocabulary)
         # The embeddings, and two layers, are whole while they are used, as are their gradients and buffers.
         outside = policy.outside_layers + 2 * policy.largest_layer
         return {

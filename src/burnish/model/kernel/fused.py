@@ -1,5 +1,6 @@
 """RMSNorm, SwiGLU and rotary embedding, each in one pass. Callers first ask whether the kernel `takes` it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,13 +61,16 @@ def norm_gradients(
     return grad_x, sums.sum(0)
 
 
-def kept_gate_gradients(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def kept_gate_gradients(
+    kept: Sequence[Tensor], fresh: Sequence[Tensor], slots: Tensor, grad: Tensor
+) -> tuple[Tensor, ...]:
     """SwiGLU's result, which overwrites `grad` [rows, size], and the gradients of its inputs.
 
-    Each input is given as the addresses of its rows, which are rounded as in kept.py.
+    The rows of the gate and of the other input are rounded as in kept.py. Each is in its slot of `kept`, or
+    if that is negative, in `fresh[~slot]`.
     """
     grads = torch.empty_like(grad), torch.empty_like(grad)
-    cpu.call(cpu.native.kept_gate_backward, (cpu.lanes, *grad.shape), gate, up, grad, *grads)
+    cpu.call(cpu.native.kept_gate_backward, (cpu.lanes, *grad.shape), *kept, *fresh, slots, grad, *grads)
     return grad, *grads
 
 

@@ -21,25 +21,16 @@ def rounded(rows: Tensor) -> Tensor:
     return memory
 
 
-def addresses_in(memory: Tensor, slots: Tensor | None = None) -> Tensor:
-    """Of these rows of bytes, or of all."""
-    slots = torch.arange(len(memory), device="cpu") if slots is None else slots.long()
-    return memory.data_ptr() + slots * memory.shape[1]
-
-
 class KeptRows:
     """In fp32, or rounded to 16-bit integers, which loses less than a product in those does."""
 
     def __init__(self, slots: int, size: int, in_int16: bool) -> None:
         self.size = size
-        self._memory = empty_outside(slots, row_bytes(size, in_int16), torch.uint8, is_sparse=True)
+        self.memory = empty_outside(slots, row_bytes(size, in_int16), torch.uint8, is_sparse=True)
         self._copy = cpu.native.copy_rounded_rows if in_int16 else cpu.native.copy_rows
-
-    def addresses(self, slots: NDArray[np.int32]) -> Tensor:
-        return addresses_in(self._memory, torch.from_numpy(slots))
 
     def copy(self, rows: Tensor, slots: NDArray[np.int32], *, scatter: bool) -> None:
         """From `rows` to their slots, or back. A negative slot is left out. Both are contiguous."""
         assert rows.numel() == len(slots) * self.size
         scalars = (torch.get_num_threads(), len(slots), self.size, scatter)
-        cpu.run(self._copy, *scalars, rows.data_ptr(), self._memory.data_ptr(), slots.ctypes.data)
+        cpu.run(self._copy, *scalars, rows.data_ptr(), self.memory.data_ptr(), slots.ctypes.data)

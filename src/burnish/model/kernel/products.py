@@ -22,25 +22,26 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """`a @ b` for two matrices, or `out += a @ b`, outside autograd. Transposed views cost no copy."""
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
         raise InputError(f"Cannot multiply {list(a.shape)} by {list(b.shape)}: give [m, k] and [k, n].")
-    (rows, depth), columns = a.shape, b.shape[1]
+    rows, columns = a.shape[0], b.shape[1]
     if out is not None and out.shape != (rows, columns):
         raise InputError(f"Cannot add the product to {list(out.shape)}: give out as [{rows}, {columns}].")
-    in_int16 = rows >= int16.FEWEST_ROWS and int16.takes(columns, depth)
-    if not (
-        cpu.is_usable()
-        and _is_operand(a)
-        and _is_operand(b)
-        and (in_int16 or rows <= cpu.max_rows)
-        and (out is None or _is_accumulator(out, a, b))
-    ):
-        return _torch_matmul(a, b, out)
+    takes = (
+        cpu.is_usable() and _is_operand(a) and _is_operand(b) and (out is None or _is_accumulator(out, a, b))
+    )
+    return multiply(a, b, out) if takes else _torch_matmul(a, b, out)
 
+
+def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """`matmul`, for a caller that knows that the kernel can read its tensors."""
+    (rows, depth), columns = a.shape, b.shape[1]
+    in_int16 = rows >= int16.FEWEST_ROWS and int16.takes(columns, depth)
+    if not in_int16 and rows > cpu.max_rows:
+        return _torch_matmul(a, b, out)
     c = a.new_empty(rows, columns) if out is None else out
     gemm = partial(cpu.native.gemm_int16, int16.by_winograd, 0) if in_int16 else cpu.native.gemm
     cpu.run(
         gemm, cpu.lanes, torch.get_num_threads(), rows, columns, depth,
-        a.data_ptr(), a.stride(0), a.stride(1), b.data_ptr(), b.stride(0), b.stride(1),
-        c.data_ptr(), c.stride(0), out is not None,
+        a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), c.data_ptr(), c.stride(0), out is not None,
     )  # fmt: skip
     if out is not None:
         torch.autograd.graph.increment_version(out)
@@ -162,13 +163,13 @@ class _Linear(torch.autograd.Function):
         columns, depth = weight.shape
         grad = grad_y.reshape(-1, columns)
         # Gradients are on here only under `create_graph`, which needs products that autograd can follow.
-        multiply = torch.mm if torch.is_grad_enabled() else matmul
-        grad_x = multiply(grad, weight).view(*grad_y.shape[:-1], depth) if needs_x else None
+        product = torch.mm if torch.is_grad_enabled() else matmul
+        grad_x = product(grad, weight).view(*grad_y.shape[:-1], depth) if needs_x else None
         grad_weight = None
         if ctx.trained is not None and (so_far := gradient_so_far(ctx.trained)) is not None:
             matmul(grad.T, x.view(-1, depth), out=so_far)
         elif needs_weight:
             x = x.view(-1, depth)
             # A gradient laid out as its weight is becomes `.grad` without a copy.
-            grad_weight = multiply(grad.T, x) if weight.stride(1) == 1 else multiply(x.T, grad).T
+            grad_weight = product(grad.T, x) if weight.stride(1) == 1 else product(x.T, grad).T
         return grad_x, grad_weight, grad.sum(0) if needs_bias else None

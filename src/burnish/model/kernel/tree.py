@@ -57,7 +57,9 @@ class Attended(NamedTuple):
         cls, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, window: int | None
     ) -> Self:
         assert len(query) <= len(key) == len(spans)
-        attended = cls(query, key, value, spans, torch.empty_like(query), query.new_empty(*query.shape[:2], 2))
+        attended = cls(
+            query, key, value, spans, torch.empty_like(query), query.new_empty(*query.shape[:2], 2)
+        )
         cpu.call(cpu.native.attend_tree, attended._scalars(scale, window), *attended)
         return attended
 

@@ -32,22 +32,28 @@ static TARGET void gate_backward(const void *arguments) {
         store_gradients(g.grad_gate + k, g.grad_up + k, load(g.gate + k), load(g.up + k), load(g.y + k));
 }
 
+enum { GATE, UP };
+
+INLINE const Words *kept_row(const KeptGate *g, int input, ptrdiff_t row) {
+    const int slot = g->slots[min(row, g->rows - 1)];
+    return slot < 0 ? g->fresh[input] + ~slot * row_words(g->size) : g->kept[input] + slot * row_words(g->size);
+}
+
+/* Slots are scattered, so each row fetches the next. */
 static TARGET void kept_gate_backward(const void *arguments) {
     const KeptGate g = *(const KeptGate *)arguments;
 #pragma omp for nowait
     for (ptrdiff_t i = 0; i < g.rows; i++) {
-        const short *gate = (const short *)g.gate[i], *up = (const short *)g.up[i];
-        const Words *next_gate = g.gate[min(i + 1, g.rows - 1)], *next_up = g.up[min(i + 1, g.rows - 1)];
-        const float *gate_steps = steps_of_row(g.gate[i], g.size), *up_steps = steps_of_row(g.up[i], g.size);
-        prefetch(steps_of_row(next_gate, g.size)), prefetch(steps_of_row(next_up, g.size));
-        for (ptrdiff_t start = 0; start < g.size; start += INT16_BLOCK) {
-            const float gate_step = *gate_steps++, up_step = *up_steps++;
-            for (ptrdiff_t k = start, at = i * g.size + k; k < min(start + INT16_BLOCK, g.size); k += LANES, at += LANES) {
-                prefetch(next_gate->of + k / 2), prefetch(next_up->of + k / 2);
-                const Vector y = store_gradients(g.grad_gate + at, g.grad_up + at, widened(gate + k) * gate_step,
-                                                 widened(up + k) * up_step, load(g.y + at));
-                store(g.y + at, y, false);
+        const Words *rows[] = {kept_row(&g, GATE, i), kept_row(&g, UP, i)};
+        const Words *next[] = {kept_row(&g, GATE, i + 1), kept_row(&g, UP, i + 1)};
+        UNROLLED for (int input = GATE; input <= UP; input++) prefetch(steps_of_row(next[input], g.size));
+        for (ptrdiff_t k = 0, at = i * g.size; k < g.size; k += LANES, at += LANES) {
+            Vector x[2];
+            UNROLLED for (int input = GATE; input <= UP; input++) {
+                prefetch((const float *)next[input] + k / 2);
+                x[input] = widened((const short *)rows[input] + k) * steps_of_row(rows[input], g.size)[k / INT16_BLOCK];
             }
+            store(g.y + at, store_gradients(g.grad_gate + at, g.grad_up + at, x[GATE], x[UP], load(g.y + at)), false);
         }
     }
 }

@@ -77,7 +77,7 @@ static inline ptrdiff_t row_words(ptrdiff_t size) {
 }
 
 static inline const float *steps_of_row(const Words *row, ptrdiff_t size) {
-    return row[(size + 2 * INT16_PANEL - 1) / (2 * INT16_PANEL)].of;
+    return (const float *)(row + (size + 2 * INT16_PANEL - 1) / (2 * INT16_PANEL));
 }
 
 /* As copy_rows, with row_words(size) a slot. */

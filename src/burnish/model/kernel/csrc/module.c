@@ -160,7 +160,8 @@ BINDING(gate_backward) {
 BINDING(kept_gate_backward) {
     ptrdiff_t lanes;
     KeptGate g;
-    READ("nnnO&O&O&O&O&", &lanes, &g.rows, &g.size, AT(g.gate), AT(g.up), AT(g.y), AT(g.grad_gate), AT(g.grad_up));
+    READ("nnnO&O&O&O&O&O&O&O&", &lanes, &g.rows, &g.size, AT(g.kept[0]), AT(g.kept[1]), AT(g.fresh[0]), AT(g.fresh[1]),
+         AT(g.slots), AT(g.y), AT(g.grad_gate), AT(g.grad_up));
     return perform(&(Call){wide(lanes, g.size)->kept_gate_backward, {.kept_gate = g}}, threads, g.rows * g.size);
 }
 

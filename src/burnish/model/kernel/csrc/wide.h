@@ -28,8 +28,9 @@ typedef struct {
 
 /* Its backward pass, from inputs that are kept as rounded rows. `y` comes as its gradient, and leaves as itself. */
 typedef struct {
-    ptrdiff_t rows, size;             /* size fills whole vectors */
-    const Words *const *gate, *const *up; /* where each row is */
+    ptrdiff_t rows, size;            /* size fills whole vectors */
+    const Words *kept[2], *fresh[2]; /* of the gate, and of up */
+    const int *slots;                /* in `kept`, or if negative, the complement of one in `fresh` */
     float *y, *grad_gate, *grad_up;
 } KeptGate;
 
