@@ -139,7 +139,7 @@ def test_only_one_completion_is_multiplied_again_and_it_shows_a_fault_of_the_sam
     for module in (products, replay):
         monkeypatch.setattr(module, "project", project)
     for kept in model.replay._products.values():
-        kept._memory.view(torch.float32)[:, 0] = 0
+        kept.memory.view(torch.float32)[:, 0] = 0
     batch = Batch(groups, CPU)
     logps = model.logps(batch).detach()
     assert max(rows) < 2 * len(first) + 8 < len(batch.targets) / 4

@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 import burnish
 from burnish.config.recipe import read_toml
 from burnish.errors import InputError
-from burnish.model import recompute
+from burnish.model import recompute, stack
 from burnish.model.classifier import Network
 from burnish.model.kernel import cpu, int16
 from burnish.runtime import memory, runtime
@@ -59,13 +59,18 @@ def test_the_gradient_is_float32_s_up_to_rounding(wide_model, method):
     assert 2e-5 < (actual - expected).norm() / expected.norm() < 2e-3
 
 
-@pytest.mark.parametrize("name", ["grpo", "grpo-lora", "ppo-critic", "distill", "dpo", "reward-model"])
+@pytest.mark.parametrize(
+    "name", ["grpo", "grpo-lora", "ppo-critic", "rloo", "distill", "dpo", "reward-model"]
+)
 def test_the_token_budget_changes_what_is_kept_and_not_a_bit_of_the_result(
     wide_model, tmp_path, monkeypatch, name
 ):
     outcomes, reruns = [], []
-    monkeypatch.setattr(runtime, "CPU_TOKENS", 64)  # So that a step has several passes.
-    monkeypatch.setattr(recompute, "checkpoint", lambda *a, **k: (reruns.append(1), checkpoint(*a, **k))[1])
+    for owner, name_of_size in ((runtime, "CPU_TOKENS"), (memory, "CPU_TOKENS"), (memory, "STACK_TOKENS")):
+        monkeypatch.setattr(owner, name_of_size, 64)  # So that a step has several passes.
+    # Only an adapter keeps this model from being a plain stack.
+    owner = recompute if "lora_rank" in jobs(wide_model)[name][1] else stack
+    monkeypatch.setattr(owner, "checkpoint", lambda *a, **k: (reruns.append(1), checkpoint(*a, **k))[1])
     for budget in (4096, 16):
         assert not reruns
         run = train(name, wide_model, tmp_path / str(budget), dtype="int16", token_budget=budget, steps=4)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -40,6 +39,7 @@ class Backbone:
         self.compute_dtype = compute_dtype
         self._stock_attention = family.stock_attention(body.config)
         self._packs_up_to = 0.0
+        self._is_stack = False
         self._said_padded = False
         self._routing: Routing | None = None
         self._routes_with_gradient = False
@@ -63,6 +63,18 @@ class Backbone:
             self.say_padded(obstacle)
         else:
             self._packs_up_to = family.fixed_rope_length(self.config)
+
+    @torch.no_grad()
+    def admit_stack(self) -> None:
+        """Have int16 train it as a plain stack, if it is one. Another transformers may compute otherwise."""
+        if not (self._packs_up_to and stack.is_plain(self.body) and stack.is_bare(self.body)):
+            return
+        tree, *_ = lay_out(self.probe())
+        with family.narrowed(self.body, PROBE_WINDOW):
+            expected = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
+            self._is_stack = agree(stack.states(self.body, tree, None, math.inf), expected)
+        if not self._is_stack:
+            log.warning("%s trains by its own code, which takes more memory.", self.config.model_type)
 
     def stop_packing(self, reason: str) -> None:
         self._packs_up_to = 0.0
@@ -128,7 +140,7 @@ class Backbone:
         whole = bool(routing and routing.reads_routers)
         tree, places, ends = lay_out(batch.groups, whole)
         budget = batch.token_budget + whole * len(ends)
-        if not routing and stack.takes(self.body) and self._stack_agrees:
+        if self._is_stack and not routing and stack.takes(self.body):
             return stack.states(self.body, tree, replay, budget).index_select(0, batch.tensor(places))
         body = routing.around(self.body, batch.tensor(tree.repeats(ends))) if routing else None
         replaying = replay.body(tree) if replay else contextlib.nullcontext()
@@ -163,20 +175,6 @@ class Backbone:
         except Exception as error:  # Any model may be given, and any failure means the same.
             return f"its layers do not take packed sequences ({type(error).__name__})"
         return None if agree(packed, expected) else "its layers mix packed sequences"
-
-    @cached_property
-    @torch.no_grad()
-    def _stack_agrees(self) -> bool:
-        """Another version of transformers may have changed what the layers compute."""
-        tree, *_ = lay_out(self.probe())
-        with family.narrowed(self.body, PROBE_WINDOW):
-            expected = self.run(self.inputs(tree.ids, tree.positions), TreePlan(tree, self.device))
-            is_same = agree(stack.states(self.body, tree, None, math.inf), expected)
-        if not is_same:
-            log.warning(
-                "%s trains by its own code, which in int16 takes more memory.", self.config.model_type
-            )
-        return is_same
 
 
 def probe_groups(repeats: int = 1) -> list[Group]:

@@ -67,7 +67,7 @@ class Head:
         return self._finish(states)
 
     def reading_ahead(self, states: Tensor) -> Callable[[slice], Tensor]:
-        """The logits of the tokens that a reduction asks for. So few alone would not repay reading the weights."""
+        """Gives the logits that a reduction asks for. So few alone would not repay reading the weights."""
         start, held = 0, states[:0]
 
         def logits(tokens: slice) -> Tensor:

@@ -128,7 +128,7 @@ class Replay:
         return Projecting(_Counting(recall) if len(missing) < len(slots) else None)
 
     def found(self, tree: Tree, weights: Iterable[Tensor]) -> Found | None:
-        """For a pass over the tree that multiplies by each of these weights once. None if it has nothing to recall."""
+        """For a pass over the tree that uses each of these weights once. None if nothing of it is kept."""
         slots, calls = self._slots_in(tree), {weight: (weight.data_ptr(), 0) for weight in weights}
         is_kept = self._in_int16 and (self._in_every_pass or set()).issuperset(calls.values())
         if not is_kept or len(missing := _missing(slots)) == len(slots):

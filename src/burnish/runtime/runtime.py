@@ -221,6 +221,8 @@ class Runtime(Generic[S]):
     def _check(self, models: Models) -> None:
         samples = isinstance(self.settings, OnlineSettings) or bool(self.rewards)
         for backbone, is_trained in models.backbones.items():
+            if is_trained and self.settings.dtype == "int16":
+                backbone.admit_stack()
             if self_check.is_needed(backbone):
                 is_sampled = samples and backbone is self.model.backbone
                 self_check.check(backbone, is_trained, self.engine if is_sampled else None)

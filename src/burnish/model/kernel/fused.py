@@ -44,7 +44,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def rotate_rows(x: Tensor, cos: Tensor, sin: Tensor, *, transposed: bool = False) -> Tensor:
-    """In place and outside autograd. All are contiguous: `x` [tokens, heads, size], the others [tokens, size]."""
+    """In place, outside autograd. All are contiguous: `x` is [tokens, heads, size], angles [tokens, size]."""
     cpu.call(cpu.native.rotate, (*x.shape, x.stride(0), x.stride(1), transposed), x, cos, sin, x)
     return x
 

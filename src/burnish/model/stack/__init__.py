@@ -19,12 +19,12 @@ from burnish.model.stack.layer import Passage, through
 from burnish.model.stack.parts import Parts, is_bare, is_plain
 from burnish.model.tree import Tree
 
-__all__ = ["is_plain", "states", "takes"]
+__all__ = ["is_bare", "is_plain", "states", "takes"]
 
 
 def takes(body: Any) -> bool:
-    """Whether the next pass may go here."""
-    return torch.is_grad_enabled() and int16.is_on() and cpu.is_usable() and is_plain(body) and is_bare(body)
+    """Whether the next pass over a plain body may go here."""
+    return torch.is_grad_enabled() and int16.is_on() and cpu.is_usable() and is_bare(body)
 
 
 def states(body: Any, tree: Tree, replay: Replay | None, budget: float) -> Tensor:

@@ -1,7 +1,7 @@
 """One layer of a plain stack, as one node for autograd.
 
-The forward pass gives the bits that the layer's own code does. It keeps SwiGLU's inputs rounded, or leaves them
-where sampling has put them, and the backward pass makes the inputs of the products again.
+The forward pass gives the bits that the layer's own code does. It keeps SwiGLU's inputs rounded, or leaves
+them where sampling has put them, and the backward pass makes the inputs of the products again.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ class Passage:
     def outputs(
         self, layers: Sequence[Linear], x: Tensor, compute: Callable[[Tensor], list[Tensor]]
     ) -> list[Tensor]:
-        """Of these layers, for every token. `compute` gets the rows of `x` that sampling has left none for."""
+        """Of these layers, for every token. `compute` gets the rows of `x` for which none are kept."""
         if not (found := self.found):
             return compute(x)
         outputs = [x.new_empty(x.shape[0], layer.weight.shape[0]) for layer in layers]
@@ -46,7 +46,7 @@ class Passage:
     def gate_gradients(
         self, layers: Sequence[Linear], fresh: Sequence[Tensor], grad: Tensor
     ) -> tuple[Tensor, ...]:
-        """`fresh` has the rounded outputs of these two layers for the tokens that were computed, if any were."""
+        """`fresh` has these two layers' rounded outputs for the tokens that were computed, if any were."""
         recalled = [self.found.products[each.weight].memory for each in layers] if self.found else fresh
         return fused.kept_gate_gradients(recalled, fresh or recalled, self._slots, grad)
 

@@ -105,14 +105,14 @@ typedef struct {
     ptrdiff_t rows, columns, across; /* a rectangle's, and how many lie side by side */
 } Grid;
 
-/* The cheapest. A column costs as much as 32 elements of c. A row costs four times that, since the rest of a
- * layer is divided by rows, and a thread has only its own at hand. */
+/* The cheapest. A line costs as much as 32 elements of c. A contiguous row, which is a token's, costs four times
+ * that, since the rest of a layer is divided by tokens, and a thread has only its own at hand. */
 INLINE Grid grid_for(Product p, int threads) {
     Grid best = {0};
     for (ptrdiff_t across = 1, least = PTRDIFF_MAX; across <= threads; across++) {
         const ptrdiff_t rows = round_up(ceil_div(p.rows, threads / across), TILE_ROWS);
         const ptrdiff_t columns = round_up(ceil_div(p.columns, across), TILE_COLUMNS);
-        const ptrdiff_t cost = rows * columns / 32 + 4 * rows + columns;
+        const ptrdiff_t cost = rows * columns / 32 + (p.a.column_stride == 1 ? 4 : 1) * rows + columns;
         if (cost < least) least = cost, best = (Grid){rows, columns, across};
     }
     return best;
