@@ -8,7 +8,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from transformers import AutoModelForCausalLM
 
-from burnish.model import adapters, frozen, head, tree
+from burnish.model import adapters, chunked, frozen, tree
 from burnish.model.backbone import Backbone
 from burnish.model.kernel import cpu, pieces
 from burnish.model.language_model import LanguageModel
@@ -19,7 +19,7 @@ def as_on_a_gpu(with_pieces=True):
     """No self-check can run without values, so all are taken as passed."""
     with (
         patch.object(cpu, "lanes", 0),
-        patch.multiple(head, CPU_CHUNK_LOGITS=head.DEVICE_CHUNK_LOGITS, CPU_PIECE_TOKENS=2**30),
+        patch.multiple(chunked, CPU_CHUNK_LOGITS=chunked.DEVICE_CHUNK_LOGITS, CPU_PIECE_TOKENS=2**30),
         patch.multiple(pieces, DEVICE_TYPES={"cpu"}, passes=lambda *_: with_pieces),
         patch.object(
             tree.Block, "visible", lambda each, _: torch.empty(each.size, len(each.keys), dtype=bool)

@@ -19,7 +19,7 @@ from placement import DEVICE, Crossings, Placement
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from burnish.groups import Batch, completions_of
-from burnish.model import head
+from burnish.model import chunked
 from burnish.model.kernel import cpu, pieces
 from burnish.model.kernel.cuda.graph import GraphPool, refusing_waits
 from burnish.rollout import Request, Sampling, decoding, replaying
@@ -348,7 +348,7 @@ def test_a_call_casts_each_weight_once(kind):
 
 def test_a_pass_casts_a_frozen_head_once_each_way(monkeypatch):
     monkeypatch.setattr(
-        head, "_chunks", lambda states, _: [slice(at, at + 2) for at in range(0, len(states), 2)]
+        chunked, "chunks", lambda states, _: [slice(at, at + 2) for at in range(0, len(states), 2)]
     )
     module = with_lora(build("llama", tie_word_embeddings=True))
     engine = engine_for(module, torch.bfloat16)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tiny import END, save_tiny_model, tiny_tokenizer
 
 import burnish
-from burnish.model import head, vocabulary
+from burnish.model import chunked, vocabulary
 from burnish.model.adapters import shape
 
 MIXTURES = {
@@ -108,7 +108,7 @@ def test_a_critic_takes_the_other_targets(tiny_model):
 def test_an_adapted_head_takes_its_tokens_in_chunks(tiny_model, tmp_path):
     peer = moved_adapter(stock_model(tiny_model), target_modules=["lm_head"])
     text = "Red, or else blue. " * 16
-    with patch.object(head, "CPU_CHUNK_LOGITS", 1):
+    with patch.object(chunked, "CPU_CHUNK_LOGITS", 1):
         (step,) = train(burnish.SFT, model=save(peer, tmp_path), data=[{"text": text}]).steps
     ids = torch.tensor([tiny_tokenizer().encode(f"{text}<|end|>")])
     assert step.log["loss"] == pytest.approx(peer(ids, labels=ids).loss.item(), abs=1e-4)

@@ -6,7 +6,7 @@ from architectures import FAST, PADDED, assert_same_gradients, build, gradients,
 from tiny import VOCABULARY_SIZE
 
 from burnish.groups import Batch, Completion, Group
-from burnish.model import head, tree
+from burnish.model import chunked, tree
 from burnish.model.kernel import backward
 from burnish.model.language_model import LanguageModel
 
@@ -64,7 +64,7 @@ def test_length_dependent_rope_packs_only_while_it_is_fixed():
 def test_long_runs_are_cut_into_blocks_and_chunks(model_type, monkeypatch):
     monkeypatch.setattr(tree, "MAX_QUERIES", 16)
     monkeypatch.setattr(tree, "MERGED_QUERIES", 8)
-    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(chunked, "CPU_CHUNK_LOGITS", 1)
     groups = random_groups(longest=70)
     assert len(Batch(groups, CPU).targets) > 128
     assert_matches_stock(build(model_type), groups)
@@ -88,8 +88,8 @@ def test_low_precision_keeps_log_softmax_and_weights_in_float32():
 
 @pytest.mark.parametrize("kept", [0, 128 * VOCABULARY_SIZE])
 def test_logits_past_the_budget_are_computed_again(kept, monkeypatch):
-    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 1)
-    monkeypatch.setattr(head, "KEPT_LOGITS", kept)
+    monkeypatch.setattr(chunked, "CPU_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(chunked, "KEPT_LOGITS", kept)
     assert_matches_stock(build("llama"), random_groups(longest=70))
 
 

@@ -1,16 +1,20 @@
 """The backward pass that is written out for Llama's layers."""
 
+from dataclasses import replace
+
 import peft
 import pytest
 import torch
 from architectures import assert_same_gradients, build, gradients, random_groups, stock_logps
 from engines import REQUESTS, engine_for
 
-from burnish.groups import Batch, Group
+from burnish.groups import Batch, Completion, Group
 from burnish.model import stack
 from burnish.model.kernel import backward, cpu, int16
 from burnish.model.language_model import LanguageModel
+from burnish.model.size import Size
 from burnish.rollout import Sampling
+from burnish.runtime.memory import Footprint
 
 pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
 
@@ -178,3 +182,20 @@ def test_layers_that_compute_otherwise_in_another_version_are_found_out(monkeypa
     train(admitted(module), random_groups())
     assert not passages
     assert "trains by its own code" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_the_estimate_of_what_a_token_keeps_is_near_the_truth(kind, tmp_path):
+    (module := module_of(kind, num_hidden_layers=8)).config.save_pretrained(tmp_path)
+    plan = {"lora_rank": 0, "shards": 1, "on_cpu": True, "number_bytes": 4, "total": 0, "in_int16": True}
+    footprint, kept = Footprint([Size.of(str(tmp_path), False)], [], [], **plan), {}
+
+    def note(tensor):
+        kept[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    model, batch = admitted(module), Batch([Group(list(range(3, 202)), [Completion([5, 6])])], CPU)
+    with int16.multiplying(True), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        model.states(batch)
+    assert sum(kept.values()) / 200 == pytest.approx(footprint.token_bytes, rel=0.12)
+    assert footprint.cpu_tokens > replace(footprint, lora_rank=4).cpu_tokens

@@ -7,7 +7,7 @@ from architectures import FAST, assert_same_gradients, build, gradients, stock_l
 from engines import END_IDS, REQUESTS, TOKEN_BYTES, completions_in, engine_for, ids_of, sample, set_pages
 
 from burnish.groups import Batch, Group, completions_of
-from burnish.model import head, replay
+from burnish.model import chunked, replay
 from burnish.model.kernel import cpu, int16, products
 from burnish.rollout import Request, Sampling, rollout
 from burnish.rollout.seating import Seating
@@ -119,7 +119,7 @@ def test_it_has_that_gradient_whatever_is_kept(case, monkeypatch):
 
     set_pages(monkeypatch, 2)
     if case == "small chunks":
-        monkeypatch.setattr(head, "_chunks", lambda x, _: [slice(n, n + 7) for n in range(0, len(x), 7)])
+        monkeypatch.setattr(chunked, "chunks", lambda x, _: [slice(n, n + 7) for n in range(0, len(x), 7)])
     options = {"little memory": {"budget_bytes": 4e5}, "giving way": {"cache_bytes": 100 * TOKEN_BYTES}}
     model, groups = sampled_to_train(module(), token_budget=9, **options.get(case, {}))
     batch = assert_trains_as(module(), model, groups, token_budget=30 if case == "recomputing" else 1e9)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from burnish.groups import Batch
 from burnish.model.backbone import Backbone, agree
+from burnish.model.chunked import Reduction, TokenLogps
 from burnish.model.family import below_the_head, text_body
-from burnish.model.head import Head, Reduction, TokenLogps, restricted
+from burnish.model.head import Head, restricted
 from burnish.model.kernel import accelerate, token_logps
 from burnish.model.replay import Replay
 from burnish.model.vocabulary import has_adapter

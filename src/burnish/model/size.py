@@ -57,6 +57,7 @@ class Size:
         modules = [each for each in body.modules() if isinstance(each, nn.Linear | Conv1D)]
         linear = [each.weight if isinstance(each, nn.Linear) else each.weight.T for each in modules]
         blocks, experts = family.blocks_of(body), family.fused_experts(body).values()
+        is_stack = stack.is_plain(family.below_the_head(model))
         in_towers = sum(each.numel() for each in family.tower_parameters(model))
         parameters = _count(model) - in_towers
         vocabulary, width = model.get_input_embeddings().weight.shape
@@ -76,7 +77,7 @@ class Size:
             cached=sum(2 * family.attention_widths(each, width)[1] for each in attending),
             kept=sum(_kept_by(blocks[-1] if blocks else nn.Module(), each, width) for each in layers)
             + sum(map(_kept_by_mixer, mixers.values())),
-            kept_in_stack=sum(map(_kept_in_stack, blocks)) if stack.is_plain(body) else 0,
+            kept_in_stack=sum(map(_kept_in_stack, blocks)) if is_stack else 0,
             vocabulary=vocabulary,
             width=width,
             layers=len(layers),

@@ -10,7 +10,7 @@ import torch
 from burnish import launcher
 from burnish.config.online import OnlineSettings
 from burnish.config.settings import Settings
-from burnish.model import head, quantised
+from burnish.model import chunked, quantised
 from burnish.model.device import tensor_dtype, total_memory
 from burnish.model.kernel import int16, kernel_name, pieces
 from burnish.model.size import Size
@@ -138,10 +138,12 @@ class Footprint:
     def training(self) -> dict[str, float]:
         policy = self.trained[0]
         tokens = min(self.token_budget, self.step_tokens, self.longest_pass if self.in_int16 else math.inf)
-        chunk = head.CPU_CHUNK_LOGITS if self.on_cpu else head.DEVICE_CHUNK_LOGITS
-        logits = min(tokens * policy.vocabulary, head.KEPT_LOGITS) + min(tokens * policy.vocabulary, chunk)
+        chunk = chunked.CPU_CHUNK_LOGITS if self.on_cpu else chunked.DEVICE_CHUNK_LOGITS
+        # In int16 the budget splits no pass, so it does not bound the logits.
+        scored = max(tokens, min(self.step_tokens, self.cpu_tokens)) if self.in_int16 else tokens
+        logits = min(scored * policy.vocabulary, chunked.KEPT_LOGITS) + min(scored * policy.vocabulary, chunk)
         if self.on_cpu:  # It reduces a chunk in place, a few tokens at a time.
-            logits = min(logits, (tokens + head.CPU_PIECE_TOKENS) * policy.vocabulary)
+            logits = min(logits, (scored + chunked.CPU_PIECE_TOKENS) * policy.vocabulary)
         # The embeddings, and two layers, are whole while they are used, as are their gradients and buffers.
         outside = policy.outside_layers + 2 * policy.largest_layer
         return {
@@ -178,7 +180,8 @@ class Footprint:
         spare = USABLE_SHARE * self.total - sum(self.standing().values())
         most = self.cpu_tokens if self.on_cpu else DEVICE_TOKENS
         needs = replace(self, token_budget=most, step_tokens=math.inf, cache_gb=0.0)
-        tokens = most - max(sum(needs.training().values()) - spare, 0) / max(self.token_bytes, 1)
+        spared = self.token_bytes - (self._recomputed_token_bytes if self.in_int16 else 0)
+        tokens = most - max(sum(needs.training().values()) - spare, 0) / max(spared, 1)
         cache_gb = math.floor((spare - sum(needs.sampling().values())) / GB * 10) / 10
         cache_gb = min(cache_gb, CPU_CACHE_GB) if self.on_cpu else cache_gb
         tokens = max(int(tokens) // 64 * 64, FEWEST_TOKENS)
@@ -263,12 +266,13 @@ class Footprint:
 
     @property
     def _recomputing(self) -> float:
-        """A sequence over the budget keeps the inputs of the layers that run again, and then all of one."""
-        if self.longest_pass <= self.token_budget:
-            return 0
+        return max(self.longest_pass - self.token_budget, 0) * self._recomputed_token_bytes
+
+    @property
+    def _recomputed_token_bytes(self) -> float:
+        """A token over the budget keeps the inputs of the layers that run again, and then all of one."""
         inputs = sum(4 * each.width * each.layers for each in self.trained)
-        one_layer = self.token_bytes / self.trained[0].layers
-        return (self.longest_pass - self.token_budget) * (inputs + one_layer)
+        return inputs + self.token_bytes / self.trained[0].layers
 
     def _frozen_bytes(self, size: Size) -> int:
         is_compact = self.on_cpu and size.is_published_narrow and kernel_name() != "torch"
