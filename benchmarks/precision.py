@@ -12,7 +12,9 @@ from synthetic import make_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from workloads import SMALL
 
-from burnish.model.kernel import accelerate, int16
+from burnish.groups import Batch, Completion, Group
+from burnish.model.kernel import int16
+from burnish.model.language_model import LanguageModel
 
 SAMPLES, TOKENS = 8, 64
 MANTISSA_BITS = {"TF32": 10, "bfloat16": 7}
@@ -36,17 +38,37 @@ class RoundedLinear(torch.autograd.Function):
         return grad.flatten(0, -2).T @ x.flatten(0, -2), None, grad @ weight
 
 
+def imitated(model, bits):
+    for layer in (each for each in model.modules() if isinstance(each, torch.nn.Linear)):
+        assert layer.bias is None
+        layer.forward = partial(RoundedLinear.apply, layer.weight, bits)
+
+    def logps(ids):
+        logits = model(ids[:, :-1], logits_to_keep=TOKENS).logits
+        return logits.log_softmax(-1).gather(-1, ids[:, -TOKENS:, None])[..., 0]
+
+    return logps
+
+
+def as_in_training(model):
+    policy = LanguageModel(model)
+    policy.backbone.admit_stack()
+
+    def logps(ids):
+        group = Group(ids[0, :-TOKENS].tolist(), list(map(Completion, ids[:, -TOKENS:].tolist())))
+        return policy.logps(Batch([group], ids.device)).view(SAMPLES, TOKENS)
+
+    return logps
+
+
 def logps_and_gradient(name, ids, precision):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     if precision in MANTISSA_BITS:
-        for layer in (each for each in model.modules() if isinstance(each, torch.nn.Linear)):
-            assert layer.bias is None
-            layer.forward = partial(RoundedLinear.apply, layer.weight, MANTISSA_BITS[precision])
+        logps_of = imitated(model, MANTISSA_BITS[precision])
     else:
-        accelerate(model)
+        logps_of = as_in_training(model)
     with int16.multiplying(precision == "int16"):
-        logits = model(ids[:, :-1], logits_to_keep=TOKENS).logits
-        logps = logits.log_softmax(-1).gather(-1, ids[:, -TOKENS:, None])[..., 0]
+        logps = logps_of(ids)
         (logps.sum(1) @ torch.linspace(-1, 1, SAMPLES)).backward()
     return logps.detach(), torch.cat([each.grad.flatten() for each in model.parameters()])
 
