@@ -145,6 +145,7 @@ def in_the_whole_rollout(rank):
         job.forced_lengths(job.MEDIAN),
         patch.object(decoding.Step, "run", step_without_layers),
         patch("burnish.rollout.rollout.prefill"),
+        patch("burnish.rollout.rollout.Twins", lambda _: None),  # Only a CPU seats alike rows together.
         engine.rollout(requests(), Sampling(job.CAP, temperature=0)) as rollout,
     ):
         while not rollout.finished:

@@ -58,7 +58,7 @@ def one_step(model, data, held_out):
         seconds = time.perf_counter() - start
         log.seek(0)
         output = log.read()
-    if status or "also stand in the training data" not in output:
+    if status or "is one that the model is trained on" not in output:
         sys.exit(f"The run failed, or missed the overlap:\n{output}")
     megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
     return seconds, usage.ru_utime + usage.ru_stime, megabytes
