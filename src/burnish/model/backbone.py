@@ -76,6 +76,10 @@ class Backbone:
         if not self._is_stack:
             log.warning("%s trains by its own code, which takes more memory.", self.config.model_type)
 
+    def overwritten(self) -> list[Tensor]:
+        """The weights whose gradients need not start from zeros."""
+        return stack.matrices(self.body) if self._is_stack and stack.takes(self.body) else []
+
     def stop_packing(self, reason: str) -> None:
         self._packs_up_to = 0.0
         self.say_padded(reason)

@@ -24,6 +24,7 @@ from burnish.model.tree import Tree
 ROOT, UNKNOWN = -1, -2
 BODY, HEAD = range(2)
 NO_SLOT = -1
+AUDITED_TOKENS = 32
 
 Slots = NDArray[np.int32]
 Call = tuple[int, int]
@@ -99,8 +100,8 @@ class Replay:
     def find(self, batch: Batch) -> Slots:
         """The slots of the logits before each trainable token. It also marks the batch's `replayed` tokens.
 
-        The first completion that is asked for in a step is computed anew, so that something is left to
-        measure the sampler against.
+        The end of a step's first completion is computed anew, so that something is left to measure the
+        sampler against. Those tokens attend to all that the sampler has cached of it.
         """
         nodes = []
         for group in batch.groups:
@@ -111,7 +112,7 @@ class Replay:
                 if not self._has_audit:
                     self._has_audit = True
                     for filled in self._filled:
-                        filled.difference_update(path)
+                        filled.difference_update(nodes[-AUDITED_TOKENS:])
         batch.replayed = torch.from_numpy(self._slots(nodes, BODY) != NO_SLOT)
         return self._slots(nodes, HEAD)
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, distributed, nn
@@ -11,6 +12,7 @@ from burnish import launcher
 from burnish.config.settings import Settings
 from burnish.distributed import processes
 from burnish.distributed.slices import as_part_of, is_sharded, local, own_slice
+from burnish.model.kernel import new_gradients
 
 SETTLING_PEAK, SETTLING_STEPS = 3, 4
 
@@ -95,12 +97,10 @@ class Optimizer:
         for parameter in (*self._parameters.values(), *self._whole.values()):
             parameter.grad = None
 
-    def start_gradients(self) -> None:
-        """On a CPU they get their memory now. Made amid a backward pass, they would fragment the heap."""
+    def new_gradients(self, overwritten: Iterable[Tensor]) -> AbstractContextManager[None]:
+        """Around an update's backward passes. It drops what a failed attempt has left."""
         self.clear_gradients()
-        for parameter in self._parameters.values():
-            if parameter.is_cpu:
-                parameter.grad = torch.zeros_like(parameter)
+        return new_gradients(self._parameters.values(), overwritten)
 
     def state(self) -> dict[str, Tensor]:
         return {

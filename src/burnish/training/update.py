@@ -75,12 +75,12 @@ class Updater:
         method, runtime = self.method, self.method.runtime
 
         def work(share: list[Group]) -> float:
-            self.optimizer.start_gradients()  # This also drops what a failed attempt has left.
             balance.start()
-            parts = []
-            for batch in runtime.batches(share, method.whole_groups):
-                backward(part := balance.added_to(partial(self._loss, batch, count)))
-                parts.append(part.detach())
+            parts, overwritten = [], [each for model in self.models.backbones for each in model.overwritten()]
+            with self.optimizer.new_gradients(overwritten):
+                for batch in runtime.batches(share, method.whole_groups):
+                    backward(part := balance.added_to(partial(self._loss, batch, count)))
+                    parts.append(part.detach())
             # Read only now, so that the host lays out the next batch while the device works.
             return sum(map(float, parts), 0.0)
 

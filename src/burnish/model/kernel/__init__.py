@@ -1,6 +1,6 @@
 """Arithmetic on a CPU's fp32 tensors: a C kernel where one is built and suits it, and torch otherwise."""
 
-from burnish.model.kernel.accumulation import backward, gradient_so_far
+from burnish.model.kernel.accumulation import backward, blank_gradient, gradient_so_far, new_gradients
 from burnish.model.kernel.cpu import kernel_name
 from burnish.model.kernel.decoding import attend_decoding, takes_decoding
 from burnish.model.kernel.layers import accelerate, compact
@@ -17,12 +17,14 @@ __all__ = [
     "attend_decoding",
     "attend_tree",
     "backward",
+    "blank_gradient",
     "compact",
     "gradient_so_far",
     "kernel_name",
     "linear",
     "logps_leaving_slopes",
     "matmul",
+    "new_gradients",
     "project",
     "softmax_kl",
     "spans_of",

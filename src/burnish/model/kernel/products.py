@@ -31,17 +31,17 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     return multiply(a, b, out) if takes else _torch_matmul(a, b, out)
 
 
-def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """`matmul`, for a caller that knows that the kernel can read its tensors."""
+def multiply(a: Tensor, b: Tensor, out: Tensor | None = None, *, adds: bool = True) -> Tensor:
+    """`matmul`, for a caller that knows that the kernel can read its tensors. It may overwrite `out`."""
     (rows, depth), columns = a.shape, b.shape[1]
     in_int16 = rows >= int16.FEWEST_ROWS and int16.takes(columns, depth)
     if not in_int16 and rows > cpu.max_rows:
-        return _torch_matmul(a, b, out)
-    c = a.new_empty(rows, columns) if out is None else out
+        return _torch_matmul(a, b, out if adds or out is None else out.zero_())
+    c, adds = (a.new_empty(rows, columns), False) if out is None else (out, adds)
     gemm = partial(cpu.native.gemm_int16, int16.by_winograd, 0) if in_int16 else cpu.native.gemm
     cpu.run(
         gemm, cpu.lanes, torch.get_num_threads(), rows, columns, depth,
-        a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), c.data_ptr(), c.stride(0), out is not None,
+        a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), c.data_ptr(), c.stride(0), adds,
     )  # fmt: skip
     if out is not None:
         torch.autograd.graph.increment_version(out)

@@ -19,12 +19,17 @@ from burnish.model.stack.layer import Passage, through
 from burnish.model.stack.parts import Parts, is_bare, is_plain
 from burnish.model.tree import Tree
 
-__all__ = ["is_bare", "is_plain", "states", "takes"]
+__all__ = ["is_bare", "is_plain", "matrices", "states", "takes"]
 
 
 def takes(body: Any) -> bool:
     """Whether the next pass over a plain body may go here."""
     return torch.is_grad_enabled() and int16.is_on() and cpu.is_usable() and is_bare(body)
+
+
+def matrices(body: Any) -> list[Tensor]:
+    """The weights whose gradient is a product, which the first pass of an update writes and does not add."""
+    return [each.weight for layer in body.layers for each in Parts.of(layer, None).linear]
 
 
 def states(body: Any, tree: Tree, replay: Replay | None, budget: float) -> Tensor:

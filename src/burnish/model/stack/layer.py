@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from burnish.model.kernel import fused, gradient_so_far, kept, project
+from burnish.model.kernel import blank_gradient, fused, gradient_so_far, kept, project
 from burnish.model.kernel.products import multiply
 from burnish.model.kernel.tree import Attended
 from burnish.model.replay import Found
@@ -119,7 +119,8 @@ class _Backward:
         """Those that cannot go straight into `.grad`."""
 
     def add_to(self, layer: Linear, x: Tensor, grad: Tensor) -> None:
-        multiply(grad.T, x, out=self._total(layer.weight))
+        blank = blank_gradient(layer.weight)
+        multiply(grad.T, x, out=self._total(layer.weight) if blank is None else blank, adds=blank is None)
         if layer.bias is not None:
             self._total(layer.bias).add_(grad.sum(0))
 
