@@ -72,6 +72,15 @@ def test_matmul_adds_to_out_and_nothing_around_it(variant, rows, depth, columns,
     assert_close(frame, expected)
 
 
+@reuses_fixture
+@given(sizes, sizes, sizes, st.sampled_from(["rows", "columns"]))
+def test_matmul_overwrites_whatever_out_held(variant, rows, depth, columns, layout):
+    a, b = matrix(rows, depth, "rows"), matrix(depth, columns, "rows")
+    out = matrix(rows, columns, layout).fill_(torch.nan)
+    assert matmul(a, b, out, adds=False) is out
+    assert_close(out, a.double() @ b.double())
+
+
 @pytest.mark.parametrize("a_layout", ["rows", "columns"])
 @pytest.mark.parametrize("b_layout", ["rows", "columns"])
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from architectures import assert_same_gradients, build, gradients, random_groups
 from engines import REQUESTS, engine_for
 
 from burnish.groups import Batch, Completion, Group
-from burnish.model import stack
-from burnish.model.kernel import backward, cpu, int16
+from burnish.model import chunked, stack
+from burnish.model.kernel import backward, cpu, int16, new_gradients
 from burnish.model.language_model import LanguageModel
 from burnish.model.size import Size
 from burnish.rollout import Sampling
@@ -115,6 +115,32 @@ def test_a_second_pass_adds_to_the_gradient():
         train(model, groups := random_groups(seed))
         expected = stock_gradients(stock, groups)
     assert_same_gradients(gradients(model.module), expected, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("way", ["stack", "padded", "no head", "torch's products"])
+def test_no_gradient_keeps_what_its_memory_held(way, is_tied, monkeypatch):
+    monkeypatch.setattr(chunked, "CPU_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, torch.nan))
+    if way == "torch's products":
+        monkeypatch.setattr(cpu, "max_rows", 0)
+        monkeypatch.setattr(int16, "FEWEST_ROWS", 10**6)
+
+    def gradients_of_two_passes(overwrites):
+        model = admitted(module_of(tie_word_embeddings=is_tied))
+        if way == "padded":
+            model.backbone.stop_packing("a test says so")
+        with int16.multiplying(True):
+            overwritten = model.backbone.overwritten()
+            assert len(overwritten) > 7
+            with new_gradients(model.module.parameters(), overwritten * overwrites):
+                for seed in range(2):
+                    batch = Batch(random_groups(seed, groups=8, longest=30), CPU)
+                    assert len(batch.targets) > 128  # So the head has two chunks.
+                    backward(weighted(model.states(batch)[:, 0] if way == "no head" else model.logps(batch)))
+        return gradients(model.module)
+
+    torch.testing.assert_close(gradients_of_two_passes(True), gradients_of_two_passes(False), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("budget_bytes", [1e8, 2e5], ids=["all kept", "some kept"])

@@ -8,6 +8,7 @@ from hypothesis import given, strategies as st
 from burnish.groups import Batch
 from burnish.model import tree
 from burnish.model.kernel import attend_tree, cpu, spans_of
+from burnish.model.kernel.tree import Attention
 from burnish.model.language_model import LanguageModel
 
 pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
@@ -63,11 +64,36 @@ def test_values_and_gradients(queries, cached, heads, size, window, branching, s
         torch.testing.assert_close(actual.double(), right, rtol=0, atol=tolerance)
 
 
+@given(
+    share=st.sampled_from([0.02, 0.3, 1]),
+    window=st.sampled_from([None, 7]),
+    branching=st.sampled_from([0, 0.03, 0.5]),
+    lanes=st.sampled_from([8, cpu.lanes]),
+)
+def test_any_tokens_may_be_the_queries_and_the_backward_pass_gives_the_result(
+    share, window, branching, lanes
+):
+    torch.manual_seed(0)
+    parents, places = random_parents(300, branching), (torch.rand(300) < share).nonzero()[:, 0]
+    (query, grad), (key, value) = torch.randn(2, 300, 6, 16), torch.randn(2, 300, 2, 16)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "lanes", lanes)
+        attention = Attention(query[places], key, value, spans_of(parents), places.int(), 0.3, window)
+        got = [*attention.gradients(grad[places], with_result=True), attention.result()]
+    exact = [each.double().requires_grad_() for each in (query, key, value)]
+    expected = masked_attention(*exact, parents, window)[places]
+    of_query, *others = torch.autograd.grad(expected, exact, grad[places].double())
+    wanted = [of_query[places], *others, expected, expected]
+    torch.testing.assert_close(got, wanted, rtol=0, atol=2e-5, check_dtype=False)
+
+
 def test_a_score_that_is_not_a_number_shows_in_the_result():
     query, key, value = torch.randn(3, 20, 1, 16)
     key[4] = torch.nan
     result = attend_tree(query, key, value, spans_of(range(-1, 19)), 1.0, None)
     assert result[4:].isnan().all() and not result[:4].isnan().any()
+    attention = Attention(query, key, value, spans_of(range(-1, 19)), torch.arange(20).int(), 1.0, None)
+    assert attention.gradients(torch.ones_like(query))[0][4:].isnan().all()
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma3_text", "gpt2"])

@@ -127,7 +127,8 @@ def test_it_has_that_gradient_whatever_is_kept(case, monkeypatch):
 
 
 @needs_kernel
-def test_only_one_completion_is_multiplied_again_and_it_shows_a_fault_of_the_sampler(monkeypatch):
+def test_only_the_end_of_one_completion_is_multiplied_again_and_it_shows_a_fault_of_the_sampler(monkeypatch):
+    monkeypatch.setattr(replay, "AUDITED_TOKENS", 5)
     model, groups = sampled_to_train(build("llama"))
     groups[0].completions.sort(key=len, reverse=True)
     first, rows = groups[0].completions[0], set()
@@ -143,8 +144,8 @@ def test_only_one_completion_is_multiplied_again_and_it_shows_a_fault_of_the_sam
     batch = Batch(groups, CPU)
     logps = model.logps(batch).detach()
     assert max(rows) < 2 * len(first) + 8 < len(batch.targets) / 4
-    assert not batch.replayed[: len(first)].any()
-    assert (logps - batch["sampler_logp"])[: len(first)].abs().max() > 0.01
+    assert batch.replayed[: len(first)].tolist() == [True] * (len(first) - 5) + [False] * 5
+    assert (logps - batch["sampler_logp"])[len(first) - 5 : len(first)].abs().max() > 0.01
 
 
 @needs_kernel

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.model.kernel import gradient_so_far, linear, logps_leaving_slopes, matmul, token_logps
+from burnish.model.kernel import (
+    blank_gradient,
+    gradient_so_far,
+    linear,
+    logps_leaving_slopes,
+    matmul,
+    token_logps,
+)
 
 # Logits held at once: about 128 MB on a CPU and 256 MB elsewhere.
 CPU_CHUNK_LOGITS = 2**25
@@ -75,7 +82,7 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, bias = ctx.saved_tensors
         states_grad = torch.empty_like(states)
-        so_far = gradient_so_far(weight)
+        adds, so_far = blank_gradient(weight) is None, gradient_so_far(weight)
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] and so_far is None else so_far
         bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         columns = grad.reshape(len(grad), -1)
@@ -93,7 +100,8 @@ class _Chunked(torch.autograd.Function):
                 # The factors go on the states' side, which is far narrower than the vocabulary.
                 states_grad[part] = matmul(slopes, weight) * factors
                 if weight_grad is not None:
-                    matmul(slopes.T, (states[part] * factors).to(states.dtype), out=weight_grad)
+                    matmul(slopes.T, (states[part] * factors).to(states.dtype), out=weight_grad, adds=adds)
+                    adds = True
                 if bias_grad is not None:
                     bias_grad += (slopes * factors).sum(0)
         return states_grad, weight_grad if so_far is None else None, bias_grad, None, None, None

@@ -39,6 +39,11 @@ def new_gradients(weights: Iterable[Tensor], overwritten: Iterable[Tensor]) -> I
         _blanks.reset(token)
 
 
+def has_gradient(weight: Tensor) -> bool:
+    """Whether `gradient_so_far` will find one."""
+    return weight.grad is not None or weight in (_blanks.get() or ())
+
+
 def blank_gradient(weight: Tensor) -> Tensor | None:
     """The weight's `.grad`, if it had none until now. The caller must write all of it."""
     blank = (_blanks.get() or {}).pop(weight, None) if _accumulating.get() else None

@@ -8,6 +8,7 @@ from transformers import pytorch_utils
 
 from burnish.model.family import blocks_of
 from burnish.model.kernel import cpu
+from burnish.model.kernel.accumulation import gradient_so_far, has_gradient
 from burnish.model.kernel.products import linear
 from burnish.model.kernel.stand_ins import fuse, fuse_adapter, is_stand_in
 
@@ -26,8 +27,16 @@ class Conv1D(pytorch_utils.Conv1D):
 class Embedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         # A sparse gradient adds only its own rows to the one so far, which stays dense.
-        self.sparse = self.weight.is_cpu and self.weight.grad is not None
-        return nn.Embedding.forward(self, input)
+        self.sparse = self.weight.is_cpu and has_gradient(self.weight)
+        rows = nn.Embedding.forward(self, input)
+        if self.sparse and rows.requires_grad:
+            rows.register_hook(partial(_fill_if_blank, self.weight))
+        return rows
+
+
+def _fill_if_blank(weight: Tensor, _: Tensor) -> None:
+    """A head that is tied to the embeddings has written their gradient by now. Nothing else has."""
+    gradient_so_far(weight)
 
 
 class CompactLinear(nn.Linear):

@@ -18,8 +18,11 @@ Projection = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 _projection: ContextVar[Projection | None] = ContextVar("projection", default=None)
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """`a @ b` for two matrices, or `out += a @ b`, outside autograd. Transposed views cost no copy."""
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, *, adds: bool = True) -> Tensor:
+    """`a @ b` for two matrices, outside autograd. It `adds` to `out`, or else overwrites it.
+
+    Transposed views cost no copy.
+    """
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
         raise InputError(f"Cannot multiply {list(a.shape)} by {list(b.shape)}: give [m, k] and [k, n].")
     rows, columns = a.shape[0], b.shape[1]
@@ -28,15 +31,15 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     takes = (
         cpu.is_usable() and _is_operand(a) and _is_operand(b) and (out is None or _is_accumulator(out, a, b))
     )
-    return multiply(a, b, out) if takes else _torch_matmul(a, b, out)
+    return multiply(a, b, out, adds=adds) if takes else _torch_matmul(a, b, out, adds)
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor | None = None, *, adds: bool = True) -> Tensor:
-    """`matmul`, for a caller that knows that the kernel can read its tensors. It may overwrite `out`."""
+    """`matmul`, for a caller that knows that the kernel can read its tensors."""
     (rows, depth), columns = a.shape, b.shape[1]
     in_int16 = rows >= int16.FEWEST_ROWS and int16.takes(columns, depth)
     if not in_int16 and rows > cpu.max_rows:
-        return _torch_matmul(a, b, out if adds or out is None else out.zero_())
+        return _torch_matmul(a, b, out, adds)
     c, adds = (a.new_empty(rows, columns), False) if out is None else (out, adds)
     gemm = partial(cpu.native.gemm_int16, int16.by_winograd, 0) if in_int16 else cpu.native.gemm
     cpu.run(
@@ -106,7 +109,7 @@ def _extent(matrix: Tensor) -> tuple[int, int]:
 
 
 @torch.no_grad()
-def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
+def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None, adds: bool) -> Tensor:
     if out is None:
         return a @ b
     # `addmm_` saves a temporary, but ignores autocast and may overwrite an operand it has yet to read.
@@ -115,7 +118,9 @@ def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
         and not torch.is_autocast_enabled(a.device.type)
         and _is_apart(out, a, b)
     )
-    return out.addmm_(a, b) if in_place else out.add_(a @ b)
+    if in_place:
+        return out.addmm_(a, b, beta=int(adds))
+    return out.add_(a @ b) if adds else out.copy_(a @ b)
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

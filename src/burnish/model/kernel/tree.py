@@ -1,7 +1,7 @@
 """Attention over a tree of tokens, in which each sees the path that leads to it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,50 +39,59 @@ def attend_tree(
 ) -> Tensor:
     """All are [tokens, heads, head size], and the queries are those of the last tokens. Differentiable."""
     tensors = (each.contiguous() for each in (query, key, value))
-    return _TreeAttention.apply(*tensors, spans, scale, window)  # type: ignore[no-untyped-call]
+    places = torch.arange(len(key) - len(query), len(key), dtype=torch.int32, device="cpu")
+    return _TreeAttention.apply(*tensors, spans, places, scale, window)  # type: ignore[no-untyped-call]
 
 
-class Attended(NamedTuple):
-    """The same outside autograd, on contiguous tensors: the result, and all that its gradient needs."""
+class Attention(NamedTuple):
+    """The same outside autograd, on contiguous tensors."""
 
     query: Tensor
     key: Tensor
     value: Tensor
     spans: Tensor
-    out: Tensor
-    softmax: Tensor
+    places: Tensor
+    """The tokens whose queries these are, in rising order and in int32."""
+    scale: float
+    window: int | None
 
-    @classmethod
-    def of(
-        cls, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, window: int | None
-    ) -> Self:
-        assert len(query) <= len(key) == len(spans)
-        attended = cls(
-            query, key, value, spans, torch.empty_like(query), query.new_empty(*query.shape[:2], 2)
-        )
-        cpu.call(cpu.native.attend_tree, attended._scalars(scale, window), *attended)
-        return attended
+    def result(self) -> Tensor:
+        out = torch.empty_like(self.query)
+        cpu.call(cpu.native.attend_tree, self._scalars(), *self[:5], out)
+        return out
 
-    def gradients(self, grad: Tensor, scale: float, window: int | None) -> list[Tensor]:
-        """Of the query, the key and the value."""
-        scalars = (min(torch.get_num_threads(), MOST_SHARES), *self._scalars(scale, window))
-        grads = [torch.empty_like(each) for each in (self.query, self.key, self.value)]
-        cpu.call(cpu.native.attend_tree_backward, scalars, *self, grad.contiguous(), *grads)
-        return grads
+    def gradients(self, grad: Tensor, *, with_result: bool = False) -> list[Tensor]:
+        """Of the query, the key and the value. The result may follow them, and costs less here."""
+        scalars = (min(torch.get_num_threads(), MOST_SHARES), *self._scalars())
+        outputs = [torch.empty_like(each) for each in (self.query, self.key, self.value)]
+        if with_result:
+            outputs.append(torch.empty_like(self.query))
+        cpu.call(cpu.native.attend_tree_backward, scalars, *self[:5], grad.contiguous(), *outputs)
+        return outputs
 
-    def _scalars(self, scale: float, window: int | None) -> tuple[float, ...]:
+    def _scalars(self) -> tuple[float, ...]:
         (queries, heads, size), (keys, key_heads, _) = self.query.shape, self.key.shape
-        return cpu.lanes, queries, keys, key_heads, heads // key_heads, size, window or NO_WINDOW, scale
+        assert queries == len(self.places) <= keys == len(self.spans)
+        return (
+            cpu.lanes,
+            queries,
+            keys,
+            key_heads,
+            heads // key_heads,
+            size,
+            self.window or NO_WINDOW,
+            self.scale,
+        )
 
 
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        attended, ctx.scoring = Attended.of(*inputs), inputs[4:]
-        ctx.save_for_backward(*attended)
-        return attended.out
+        ctx.save_for_backward(*inputs[:3])
+        ctx.rest = inputs[3:]
+        return Attention(*inputs).result()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *Attended(*ctx.saved_tensors).gradients(grad, *ctx.scoring), None, None, None
+        return *Attention(*ctx.saved_tensors, *ctx.rest).gradients(grad), *[None] * len(ctx.rest)

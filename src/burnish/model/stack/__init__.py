@@ -28,8 +28,9 @@ def takes(body: Any) -> bool:
 
 
 def matrices(body: Any) -> list[Tensor]:
-    """The weights whose gradient is a product, which the first pass of an update writes and does not add."""
-    return [each.weight for layer in body.layers for each in Parts.of(layer, None).linear]
+    """The weights whose gradient can start as a product. That of the embeddings is a tied head's."""
+    weights = [each.weight for layer in body.layers for each in Parts.of(layer, None).linear]
+    return [*weights, *filter(lambda each: each.requires_grad, body.embed_tokens.parameters())]
 
 
 def states(body: Any, tree: Tree, replay: Replay | None, budget: float) -> Tensor:

@@ -1,12 +1,13 @@
 """One layer of a plain stack, as one node for autograd.
 
 The forward pass gives the bits that the layer's own code does. It keeps SwiGLU's inputs rounded, or leaves
-them where sampling has put them, and the backward pass makes the inputs of the products again.
+them where sampling has put them, and the backward pass makes the inputs of the products again. Tokens that
+sampling has kept attend in the backward pass alone.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from burnish.model.kernel import blank_gradient, fused, gradient_so_far, kept, project
 from burnish.model.kernel.products import multiply
-from burnish.model.kernel.tree import Attended
+from burnish.model.kernel.tree import Attention
 from burnish.model.replay import Found
 from burnish.model.stack.parts import Linear, Norm, Parts
 
@@ -50,6 +51,19 @@ class Passage:
         recalled = [self.found.products[each.weight].memory for each in layers] if self.found else fresh
         return fused.kept_gate_gradients(recalled, fresh or recalled, self._slots, grad)
 
+    def attention(self, layer: Parts, query: Tensor, key: Tensor, value: Tensor) -> Attention:
+        """The queries are those of all tokens, or of those for which nothing is kept."""
+        places = self._places if len(query) == len(key) else self._missing
+        return Attention(query, key, value, self.spans, places, layer.scale, layer.window)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        return torch.arange(len(self.spans), dtype=torch.int32, device="cpu")
+
+    @cached_property
+    def _missing(self) -> Tensor:
+        return self._places[self._slots < 0]
+
     @cached_property
     def _slots(self) -> Tensor:
         slots = torch.tensor(self.found.slots if self.found else [-1] * len(self.spans), device="cpu")
@@ -64,10 +78,16 @@ def through(layer: Parts, passage: Passage, x: Tensor) -> Tensor:
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Parts, passage: Passage, x: Tensor, *_: Tensor) -> Tensor:
+        attended: Tensor | None = None
         fresh: list[Tensor] = []
 
         def aim(rows: Tensor) -> list[Tensor]:
             return _products(layer.aiming, fused.rms_norm(rows, *layer.aiming_norm))
+
+        def mix(rows: Tensor) -> list[Tensor]:
+            nonlocal attended
+            attended = passage.attention(layer, rows, key, value).result()
+            return _products([layer.mixing], attended.flatten(1))
 
         def feed_forward(rows: Tensor) -> list[Tensor]:
             inputs = _products(layer.feeding, fused.rms_norm(rows, *layer.feeding_norm))
@@ -81,29 +101,26 @@ class _Layer(torch.autograd.Function):
             fused.rotate_rows(fused.rms_norm(each, *norm) if norm else each, passage.cos, passage.sin)
             for norm, each in zip(layer.head_norms, raw, strict=True)
         )
-        attended = Attended.of(query, key, value, passage.spans, layer.scale, layer.window)
-        (mixed,) = passage.outputs(
-            [layer.mixing], attended.out.flatten(1), partial(_products, [layer.mixing])
-        )
+        (mixed,) = passage.outputs([layer.mixing], query, mix)
         middle = mixed.add_(x)
         (fed,) = passage.outputs([layer.down], middle, feed_forward)
-        ctx.save_for_backward(x, middle, *raw, *attended, *fresh)
+        ctx.save_for_backward(x, middle, *raw, query, key, value, None if passage.found else attended, *fresh)
         ctx.layer, ctx.passage = layer, passage
         return fed.add_(middle)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, middle, raw_query, raw_key, *rest = ctx.saved_tensors
-        attended, fresh = Attended(*rest[: len(Attended._fields)]), rest[len(Attended._fields) :]
+        x, middle, raw_query, raw_key, query, key, value, attended, *fresh = ctx.saved_tensors
         layer, passage, back, grad = ctx.layer, ctx.passage, _Backward(), grad.contiguous()
 
         inner, *grads = passage.gate_gradients(layer.feeding, fresh, multiply(grad, layer.down.weight))
         back.add_to(layer.down, inner, grad)
         back.through_branch(layer.feeding_norm, layer.feeding, middle, grads, grad)
 
-        back.add_to(layer.mixing, attended.out.flatten(1), grad)
-        grads = attended.gradients(multiply(grad, layer.mixing.weight), layer.scale, layer.window)
+        attention = passage.attention(layer, query, key, value)
+        grads = attention.gradients(multiply(grad, layer.mixing.weight), with_result=attended is None)
+        back.add_to(layer.mixing, (grads.pop() if attended is None else attended).flatten(1), grad)
         for place, (norm, raw) in enumerate(zip(layer.head_norms, (raw_query, raw_key), strict=True)):
             turned = fused.rotate_rows(grads[place], passage.cos, passage.sin, transposed=True)
             grads[place] = back.through_norm(norm, raw, turned) if norm else turned

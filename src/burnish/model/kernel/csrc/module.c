@@ -223,24 +223,25 @@ BINDING(step_delta_rule) {
     Py_RETURN_NONE;
 }
 
-#define TREE_FORMAT "nnnnnnifO&O&O&O&O&O&"
+#define TREE_FORMAT "nnnnnnifO&O&O&O&O&"
 #define TREE_FIELDS(t)                                                                                       \
     &lanes, &t.queries, &t.keys, &t.key_heads, &t.repeats, &t.size, &t.window, &t.scale, AT(t.query), AT(t.key), \
-        AT(t.value), AT(t.spans), AT(t.out), AT(t.softmax)
+        AT(t.value), AT(t.spans), AT(t.places)
 
 BINDING(attend_tree) {
     ptrdiff_t lanes;
     TreeAttention t;
-    READ(TREE_FORMAT, TREE_FIELDS(t));
+    READ(TREE_FORMAT "O&", TREE_FIELDS(t), AT(t.out));
     if (!wide(lanes, t.size)->attend_tree(t, threads)) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
 
 BINDING(attend_tree_backward) {
     ptrdiff_t lanes;
-    TreeAttention t;
+    TreeAttention t = {.out = NULL};
     TreeGradients g;
-    READ("n" TREE_FORMAT "O&O&O&O&", &g.shares, TREE_FIELDS(t), AT(g.out), AT(g.query), AT(g.key), AT(g.value));
+    READ("n" TREE_FORMAT "O&O&O&O&|O&", &g.shares, TREE_FIELDS(t), AT(g.out), AT(g.query), AT(g.key), AT(g.value),
+         AT(t.out));
     if (!wide(lanes, t.size)->attend_tree_backward(t, g, threads)) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }

@@ -3,17 +3,17 @@
 
 #include "gemm.h"
 
-/* The queries are those of the last tokens. A token comes after all that it sees. */
+/* A token comes after all that it sees. */
 typedef struct {
     ptrdiff_t queries, keys, key_heads, repeats, size; /* size is a multiple of 16 */
     const float *query;                                /* [queries, key_heads, repeats, size] */
     const float *key, *value;                          /* [keys, key_heads, size] */
     /* [keys, 3]: when a walk through the tree enters the token, when it leaves it, and its position. */
     const int *spans;
+    const int *places; /* [queries]: whose they are, in rising order */
     int window;
     float scale;
-    float *out;     /* as query */
-    float *softmax; /* [queries, key_heads, repeats, 2]: the largest score, and 1 over the sum of weights */
+    float *out; /* as query. The backward pass needs none, but writes it too unless this is NULL */
 } TreeAttention;
 
 /* Tiles add to the same keys, so they are dealt into shares, each with sums of its own. */

@@ -17,41 +17,52 @@ enum { TILE = 16, CHUNK = 96 };
 enum { LONGEST_GAP = 4 }; /* unseen keys that cost less to mask than to start a chunk after */
 enum { TILE_COST = 32 };  /* what a query takes beside its keys, in keys */
 
+typedef struct {
+    int first, count;
+} Keys;
+
 /* One thread's work on one tile and one key head. A column is a query's repeat: [repeat, TILE]. */
 typedef struct {
     const TreeAttention *t;
     ptrdiff_t head, first, count, columns;
     int enters[TILE], positions[TILE];
-    ptrdiff_t first_key, keys_held;
+    Keys chunk;
     Integers seen[CHUNK][TILE / LANES];
-    float *scores, *slopes;              /* [CHUNK, columns] */
-    float *query, *grad, *results;       /* [columns, size] */
-    float *query_columns, *grad_columns; /* [size, columns] */
-    float *tops, *totals;                /* [columns] */
+    float *query, *grad, *mixed, *grad_query; /* [columns, size] */
+    float *query_columns, *grad_columns;      /* [size, columns] */
+    float *tops, *totals, *along;             /* [columns] */
+    float *scores, *slopes;                   /* [chunk, columns], each with room for all the keys that are held */
+    Keys *chunks;                             /* those that have been met */
 } Tile;
 
-static ptrdiff_t scratch_floats(const TreeAttention *t) { return t->repeats * TILE * (2 * CHUNK + 5 * t->size + 2); }
+/* The forward pass holds the scores of a chunk of keys, and the backward pass those of all. */
+INLINE ptrdiff_t scratch_floats(const TreeAttention *t, ptrdiff_t keys) {
+    return t->repeats * TILE * (2 * keys + 6 * t->size + 3) + round_up(2 * keys, LINE_FLOATS);
+}
 
 INLINE float *carve(float **from, ptrdiff_t floats) { return (*from += floats) - floats; }
 
-INLINE const int *span_of_query(const TreeAttention *t, ptrdiff_t query) {
-    return t->spans + 3 * (t->keys - t->queries + query);
-}
+INLINE const int *span_of_query(const TreeAttention *t, ptrdiff_t query) { return t->spans + 3 * t->places[query]; }
 
-INLINE void open_tile(Tile *w, const TreeAttention *t, ptrdiff_t head, ptrdiff_t first, float *scratch) {
+INLINE void open_tile(Tile *w, const TreeAttention *t, ptrdiff_t head, ptrdiff_t first, float *scratch,
+                      ptrdiff_t keys) {
     const ptrdiff_t columns = t->repeats * TILE, area = columns * t->size;
-    w->t = t, w->head = head, w->first = first, w->columns = columns, w->first_key = w->keys_held = 0;
+    w->t = t, w->head = head, w->first = first, w->columns = columns, w->chunk = (Keys){0};
     w->count = min(TILE, t->queries - first);
     /* A short tile repeats its last query. */
     for (ptrdiff_t i = 0; i < TILE; i++) {
         const int *span = span_of_query(t, first + min(i, w->count - 1));
         w->enters[i] = span[0], w->positions[i] = span[2];
     }
-    w->scores = carve(&scratch, CHUNK * columns), w->slopes = carve(&scratch, CHUNK * columns);
-    w->query = carve(&scratch, area), w->grad = carve(&scratch, area), w->results = carve(&scratch, area);
+    w->query = carve(&scratch, area), w->grad = carve(&scratch, area);
+    w->mixed = carve(&scratch, area), w->grad_query = carve(&scratch, area);
     w->query_columns = carve(&scratch, area), w->grad_columns = carve(&scratch, area);
-    w->tops = carve(&scratch, columns), w->totals = carve(&scratch, columns);
-    memset(w->results, 0, area * sizeof(float));
+    w->tops = carve(&scratch, columns), w->totals = carve(&scratch, columns), w->along = carve(&scratch, columns);
+    w->scores = carve(&scratch, keys * columns), w->slopes = carve(&scratch, keys * columns);
+    w->chunks = (Keys *)scratch;
+    memset(w->mixed, 0, area * sizeof(float));
+    /* Finite, since a query may see no key of the first chunks. */
+    for (ptrdiff_t c = 0; c < columns; c++) w->tops[c] = -3e38f, w->totals[c] = 0;
 }
 
 /* Which of the [queries, heads] a column is. */
@@ -71,12 +82,11 @@ INLINE void read_tile(const Tile *w, float *rows, float *columns, const float *f
     transpose(columns, w->columns, rows, size, w->columns, size, false);
 }
 
-/* Each row of the results, times its factor. */
-INLINE void write_tile(const Tile *w, float *to, const float *factors) {
+INLINE void write_tile(const Tile *w, float *to, const float *rows, float factor) {
     const ptrdiff_t size = w->t->size;
     for (ptrdiff_t c = 0; c < w->columns; c++)
         for (ptrdiff_t k = 0; k < size && c % TILE < w->count; k += LANES)
-            store(to + head_of(w, c) * size + k, load(w->results + c * size + k) * factors[c], false);
+            store(to + head_of(w, c) * size + k, load(rows + c * size + k) * factor, false);
 }
 
 /* Fetches a column's row of `array`, in this tile or a later one. */
@@ -89,8 +99,8 @@ INLINE void fetch_column(const Tile *w, const float *array, ptrdiff_t column, pt
 /* Finds the next keys that some query sees. False when there are none left. */
 INLINE bool next_chunk(Tile *w) {
     const TreeAttention *t = w->t;
-    const ptrdiff_t end = t->keys - t->queries + w->first + w->count;
-    ptrdiff_t first = w->first_key + w->keys_held, held = 0;
+    const ptrdiff_t end = t->places[w->first + w->count - 1] + 1;
+    ptrdiff_t first = w->chunk.first + w->chunk.count, held = 0;
     for (ptrdiff_t key = first; key < min(end, first + CHUNK) && key - first - held <= LONGEST_GAP; key++) {
         const int *span = t->spans + 3 * key;
         Integers any = {0};
@@ -101,33 +111,33 @@ INLINE bool next_chunk(Tile *w) {
         if (is_any_negative(any)) held = key + 1 - first;
         else if (!held) first++;
     }
-    w->first_key = first, w->keys_held = held;
+    w->chunk = (Keys){first, held};
     return held;
 }
 
 /* The chunk's rows of keys, of values or of their gradient. */
 INLINE Matrix chunk_of(const Tile *w, const float *array) {
     const TreeAttention *t = w->t;
-    return (Matrix){array + (w->first_key * t->key_heads + w->head) * t->size, t->key_heads * t->size, 1};
+    return (Matrix){array + (w->chunk.first * t->key_heads + w->head) * t->size, t->key_heads * t->size, 1};
 }
 
 /* to [keys, columns] = chunk [keys, size] @ by [size, columns] */
 INLINE void across(const Tile *w, float *to, const float *array, const float *by) {
     const ptrdiff_t n = w->columns;
-    SMALL_GEMM((Product){w->keys_held, n, w->t->size, chunk_of(w, array), {by, n, 1}, to, n, false});
+    SMALL_GEMM((Product){w->chunk.count, n, w->t->size, chunk_of(w, array), {by, n, 1}, to, n, false});
 }
 
-/* results [columns, size] += weights.T @ chunk [keys, size] */
-INLINE void mix(const Tile *w, const float *weights, const float *array) {
+/* to [columns, size] += weights.T @ chunk [keys, size] */
+INLINE void mix(const Tile *w, float *to, const float *weights, const float *array) {
     const ptrdiff_t size = w->t->size, n = w->columns;
-    SMALL_GEMM((Product){n, size, w->keys_held, {weights, 1, n}, chunk_of(w, array), w->results, size, true});
+    SMALL_GEMM((Product){n, size, w->chunk.count, {weights, 1, n}, chunk_of(w, array), to, size, true});
 }
 
 /* chunk [keys, size] += weights [keys, columns] @ rows [columns, size] */
 INLINE void hand_back(const Tile *w, float *array, const float *weights, const float *rows) {
-    const ptrdiff_t size = w->t->size, n = w->columns;
+    const ptrdiff_t keys = w->chunk.count, size = w->t->size, n = w->columns;
     const Matrix c = chunk_of(w, array);
-    SMALL_GEMM((Product){w->keys_held, size, n, {weights, n, 1}, {rows, size, 1}, (float *)c.data, c.row_stride, true});
+    SMALL_GEMM((Product){keys, size, n, {weights, n, 1}, {rows, size, 1}, (float *)c.data, c.row_stride, true});
 }
 
 INLINE Vector score_at(const Tile *w, ptrdiff_t key, ptrdiff_t column) {
@@ -137,16 +147,14 @@ INLINE Vector score_at(const Tile *w, ptrdiff_t key, ptrdiff_t column) {
 
 static TARGET void forward_tile(const TreeAttention *t, ptrdiff_t head, ptrdiff_t first, float *scratch) {
     Tile w;
-    open_tile(&w, t, head, first, scratch);
+    open_tile(&w, t, head, first, scratch, CHUNK);
     read_tile(&w, w.query, w.query_columns, t->query, t->scale);
-    /* Finite, since a query may see no key of the first chunks. */
-    for (ptrdiff_t c = 0; c < w.columns; c++) w.tops[c] = -3e38f, w.totals[c] = 0;
     for (ptrdiff_t fetched = 0; next_chunk(&w);) {
         across(&w, w.scores, t->key, w.query_columns);
         for (ptrdiff_t c = 0; c < w.columns; c += LANES) {
             Vector top = load(w.tops + c), total = {0};
-            for (ptrdiff_t j = 0; j < w.keys_held; j++) top = larger(top, score_at(&w, j, c));
-            for (ptrdiff_t j = 0; j < w.keys_held; j++) {
+            for (ptrdiff_t j = 0; j < w.chunk.count; j++) top = larger(top, score_at(&w, j, c));
+            for (ptrdiff_t j = 0; j < w.chunk.count; j++) {
                 if (j % 2 && fetched < w.columns)
                     fetch_column(&w, t->out, fetched, 0), fetch_column(&w, t->query, fetched++, 1);
                 const Vector weight = exponential(score_at(&w, j, c) - top);
@@ -156,55 +164,84 @@ static TARGET void forward_tile(const TreeAttention *t, ptrdiff_t head, ptrdiff_
             const Vector shrink = exponential(load(w.tops + c) - top);
             store(w.totals + c, load(w.totals + c) * shrink + total, false);
             store(w.tops + c, top, false);
-            for (int lane = 0; lane < LANES; lane++) scale_row(w.results + (c + lane) * t->size, t->size, shrink[lane]);
+            for (int lane = 0; lane < LANES; lane++) scale_row(w.mixed + (c + lane) * t->size, t->size, shrink[lane]);
         }
-        mix(&w, w.scores, t->value);
+        mix(&w, w.mixed, w.scores, t->value);
     }
-    for (ptrdiff_t c = 0; c < w.columns; c++) {
-        w.totals[c] = 1 / w.totals[c];
-        if (c % TILE >= w.count) continue;
-        t->softmax[2 * head_of(&w, c)] = w.tops[c], t->softmax[2 * head_of(&w, c) + 1] = w.totals[c];
-    }
-    write_tile(&w, t->out, w.totals);
+    for (ptrdiff_t c = 0; c < w.columns; c++) scale_row(w.mixed + c * t->size, t->size, 1 / w.totals[c]);
+    write_tile(&w, t->out, w.mixed, 1);
 }
 
+/* Moves the scores and slopes on by so many keys. */
+INLINE void pass_keys(Tile *w, ptrdiff_t keys) { w->scores += keys * w->columns, w->slopes += keys * w->columns; }
+
+/* Holds the scores of all chunks, and the slopes of their weights. Returns how many keys that is. */
+INLINE ptrdiff_t score_all(Tile *w) {
+    ptrdiff_t keys = 0;
+    for (Keys *chunk = w->chunks; next_chunk(w); keys += w->chunk.count, pass_keys(w, w->chunk.count)) {
+        *chunk++ = w->chunk;
+        across(w, w->scores, w->t->key, w->query_columns);
+        for (ptrdiff_t c = 0; c < w->columns; c += LANES) {
+            Vector top = load(w->tops + c);
+            for (ptrdiff_t j = 0; j < w->chunk.count; j++) {
+                const Vector score = score_at(w, j, c);
+                store(w->scores + j * w->columns + c, score, false);
+                top = larger(top, score);
+            }
+            store(w->tops + c, top, false);
+        }
+        across(w, w->slopes, w->t->value, w->grad_columns);
+    }
+    pass_keys(w, -keys);
+    return keys;
+}
+
+/* Turns scores into weights. `totals` gets 1 over their sum, and `along` the mean slope under them. */
+INLINE void weigh_all(Tile *w, TreeGradients g, ptrdiff_t keys) {
+    for (ptrdiff_t c = 0, fetched = 0; c < w->columns; c += LANES) {
+        const Vector top = load(w->tops + c);
+        Vector total = {0}, along = {0};
+        for (ptrdiff_t j = 0, at = c; j < keys; j++, at += w->columns) {
+            if (j % 4 == 0 && fetched < w->columns) {
+                if (w->t->out) fetch_column(w, w->t->out, fetched, 0);
+                fetch_column(w, g.query, fetched, 0), fetch_column(w, g.out, fetched, 1);
+                fetch_column(w, w->t->query, fetched++, 1);
+            }
+            const Vector weight = exponential(load(w->scores + at) - top);
+            store(w->scores + at, weight, false);
+            total += weight, along += weight * load(w->slopes + at);
+        }
+        store(w->totals + c, 1 / total, false), store(w->along + c, along / total, false);
+    }
+}
+
+/* It needs nothing of the forward pass, which can therefore be left out where its result is known. */
 static TARGET void backward_tile(const TreeAttention *t, TreeGradients g, ptrdiff_t head, ptrdiff_t first,
                                  float *scratch) {
     Tile w;
-    open_tile(&w, t, head, first, scratch);
+    open_tile(&w, t, head, first, scratch, t->keys);
     read_tile(&w, w.query, w.query_columns, t->query, t->scale);
     read_tile(&w, w.grad, w.grad_columns, g.out, 1);
-    float along[w.columns];
-    for (ptrdiff_t c = 0; c < w.columns; c++) {
-        const ptrdiff_t at = head_of(&w, c);
-        Vector sum = {0};
-        for (ptrdiff_t k = 0; k < t->size; k += LANES)
-            sum += load(w.grad + c * t->size + k) * load(t->out + at * t->size + k);
-        along[c] = sum_lanes(sum);
-        w.tops[c] = c % TILE < w.count ? t->softmax[2 * at] : 0;
-        w.totals[c] = t->softmax[2 * at + 1];
-    }
-    for (ptrdiff_t fetched = 0; next_chunk(&w);) {
-        across(&w, w.scores, t->key, w.query_columns);
-        across(&w, w.slopes, t->value, w.grad_columns);
-        for (ptrdiff_t j = 0; j < w.keys_held; j++) {
-            if (fetched < w.columns) {
-                fetch_column(&w, g.query, fetched, 0), fetch_column(&w, t->query, fetched, 1);
-                fetch_column(&w, g.out, fetched, 1), fetch_column(&w, t->out, fetched++, 1);
-            }
-            for (ptrdiff_t c = 0; c < w.columns; c += LANES) {
-                const Vector weight = exponential(score_at(&w, j, c) - load(w.tops + c)) * load(w.totals + c);
-                float *slope = w.slopes + j * w.columns + c;
-                store(w.scores + j * w.columns + c, weight, false);
-                store(slope, weight * (load(slope) - load(along + c)), false);
+    memset(w.grad_query, 0, w.columns * t->size * sizeof(float));
+    ptrdiff_t keys = score_all(&w);
+    weigh_all(&w, g, keys);
+    for (; keys; keys -= w.chunk.count, pass_keys(&w, w.chunk.count)) {
+        w.chunk = *w.chunks++;
+        for (ptrdiff_t c = 0; c < w.columns; c += LANES) {
+            const Vector share = load(w.totals + c), along = load(w.along + c);
+            for (ptrdiff_t j = 0, at = c; j < w.chunk.count; j++, at += w.columns) {
+                const Vector weight = load(w.scores + at) * share;
+                store(w.scores + at, weight, false);
+                store(w.slopes + at, weight * (load(w.slopes + at) - along), false);
             }
         }
-        mix(&w, w.slopes, t->key);
+        if (t->out) mix(&w, w.mixed, w.scores, t->value);
         hand_back(&w, g.value, w.scores, w.grad);
+        mix(&w, w.grad_query, w.slopes, t->key);
         hand_back(&w, g.key, w.slopes, w.query);
     }
-    for (ptrdiff_t c = 0; c < w.columns; c++) along[c] = t->scale;
-    write_tile(&w, g.query, along);
+    if (t->out) write_tile(&w, t->out, w.mixed, 1);
+    write_tile(&w, g.query, w.grad_query, t->scale);
 }
 
 INLINE ptrdiff_t cost_of_tile(const TreeAttention *t, ptrdiff_t first) {
@@ -224,7 +261,7 @@ static TARGET ptrdiff_t start_of_share(const TreeAttention *t, ptrdiff_t share, 
 }
 
 static TARGET int attend_tree(TreeAttention t, int threads) {
-    const ptrdiff_t floats = scratch_floats(&t);
+    const ptrdiff_t floats = scratch_floats(&t, CHUNK);
     float *scratch = aligned_alloc(64, threads * floats * sizeof(float));
     if (!scratch) return 0;
 #pragma omp parallel for collapse(2) schedule(static) num_threads(threads)
@@ -239,7 +276,7 @@ static TARGET int attend_tree(TreeAttention t, int threads) {
 }
 
 static TARGET int attend_tree_backward(TreeAttention t, TreeGradients g, int threads) {
-    const ptrdiff_t floats = scratch_floats(&t), area = t.keys * t.key_heads * t.size;
+    const ptrdiff_t floats = scratch_floats(&t, t.keys), area = t.keys * t.key_heads * t.size;
     float *scratch = aligned_alloc(64, (threads * floats + 2 * (g.shares - 1) * area) * sizeof(float));
     if (!scratch) return 0;
     float *const later_sums = scratch + threads * floats; /* [shares - 1, 2, area]. The first share's are g's own. */
