@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from burnish.model import chunked
-from burnish.model.chunked import TokenLogps
+from burnish.model.chunked import logps_of
 from burnish.model.head import CPU_AHEAD_TOKENS, Head
 from burnish.model.kernel import cpu
 
@@ -34,7 +34,7 @@ def test_each_token_s_gradient_is_scaled_by_its_own_factor(case, kept_tokens, la
     targets, factors = torch.randint(VOCABULARY, (TOKENS,)), torch.randn(TOKENS, 2)
     factors[::3], factors[:, 1] = 0, factors[:, 1] * (case == "both columns")
     if case == "logps":
-        actual = Head(layer).reduce(states, TokenLogps(targets, TEMPERATURE))
+        actual = Head(layer).reduce(states, logps_of(targets, TEMPERATURE))
         expected, factors = plain_logps(layer(states), targets), factors[:, 0]
     else:
         reduction = two_columns(targets)

@@ -10,8 +10,9 @@ from burnish.groups import Batch, Completion, Group, rewards_of
 from burnish.methods.advantages import centred
 from burnish.methods.base.online import OnlineMethod
 from burnish.methods.objectives import divergence
+from burnish.model.chunked import Sloped
 from burnish.model.head import restricted
-from burnish.model.kernel import token_logps
+from burnish.model.kernel import kl_leaving_slopes, token_logps
 from burnish.runlog.estimate import RowScore
 from burnish.runtime.models import Models
 from burnish.training.method import Needs
@@ -69,7 +70,13 @@ class DistillMethod(OnlineMethod[Distill]):
             logps = (token_logps(each, batch.targets[tokens], batch.temperature) for each in kept)
             return torch.stack([apart, *logps], 1)
 
-        apart, logp, batch["teacher_logp"] = self.policy.reduce(batch, compare).unbind(1)
+        def leaving_slopes(logits: Tensor, tokens: slice) -> Tensor | None:
+            inputs = logits, teacher_logits(tokens), batch.targets[tokens], batch.temperature
+            return kl_leaving_slopes(*inputs, is_reverse=settings.divergence == "reverse")
+
+        is_plain_kl = batch.targets.is_cpu and settings.divergence != "jsd" and not support
+        reduction = Sloped(compare, leaving_slopes) if is_plain_kl else compare
+        apart, logp, batch["teacher_logp"] = self.policy.reduce(batch, reduction).unbind(1)
         return logp, apart
 
     def evaluate(self, groups: list[Group]) -> dict[str, list[RowScore]]:

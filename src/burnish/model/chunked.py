@@ -21,7 +21,7 @@ from burnish.model.kernel import (
 CPU_CHUNK_LOGITS = 2**25
 DEVICE_CHUNK_LOGITS = 2**26
 # A reduction sees fewer, so that its temporaries stay in cache.
-CPU_PIECE_TOKENS = 48
+CPU_PIECE_TOKENS = 64
 # The backward pass finds the gradient of the first 256 MB of logits kept, and computes the rest again.
 KEPT_LOGITS = 2**26
 
@@ -36,14 +36,23 @@ Recall = Callable[[slice, Tensor, Tensor, Tensor | None], Tensor | None]
 
 
 @dataclass(frozen=True)
-class TokenLogps:
-    """The commonest reduction: the log-probability of each target."""
+class Sloped:
+    """A reduction with a faster way to the gradient of its first value."""
 
-    targets: Tensor
-    temperature: float
+    reduction: Reduction
+    leaving_slopes: Callable[[Tensor, slice], Tensor | None]
+    """Gives the same outside autograd, and overwrites the logits with that gradient. Or it does nothing."""
 
     def __call__(self, logits: Tensor, tokens: slice) -> Tensor:
-        return token_logps(logits, self.targets[tokens], self.temperature)
+        return self.reduction(logits, tokens)
+
+
+def logps_of(targets: Tensor, temperature: float) -> Sloped:
+    """The commonest reduction: the log-probability of each target."""
+    return Sloped(
+        lambda logits, tokens: token_logps(logits, targets[tokens], temperature),
+        lambda logits, tokens: logps_leaving_slopes(logits, targets[tokens], temperature),
+    )
 
 
 def reduce_products(
@@ -129,8 +138,9 @@ def _reduce(reduction: Reduction, products: Tensor, start: int, grad_of: Reducti
     results = []
     for piece in products.split(CPU_PIECE_TOKENS if products.is_cpu else len(products)):
         tokens, start = slice(start, start + len(piece)), start + len(piece)
-        if grad_of is _first_only and isinstance(reduction, TokenLogps):
-            results.append(logps_leaving_slopes(piece, reduction.targets[tokens], reduction.temperature))
+        faster = reduction.leaving_slopes if grad_of is _first_only and isinstance(reduction, Sloped) else None
+        if faster and (result := faster(piece, tokens)) is not None:
+            results.append(result)
             continue
         with torch.set_grad_enabled(grad_of is not None):
             leaf = piece.detach().requires_grad_()

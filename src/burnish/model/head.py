@@ -10,10 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from burnish.model.chunked import CPU_PIECE_TOKENS, Recall, Reduction, chunks, is_recast, reduce_products
 from burnish.model.family import logit_scale_and_cap
-from burnish.model.kernel import linear
+from burnish.model.kernel import int16, linear
 from burnish.model.vocabulary import has_adapter
 
-CPU_AHEAD_TOKENS = 7 * CPU_PIECE_TOKENS
+CPU_AHEAD_TOKENS = 2 * CPU_PIECE_TOKENS
 
 
 class Head:
@@ -26,6 +26,11 @@ class Head:
         self.width: int | None = None
         """How many of the logits count, if not all."""
         self._scale, self._cap = logit_scale_and_cap(config)
+        self._rounded: int16.RoundedWeights | None = None
+
+    def fix(self) -> None:
+        """Its weight never changes from now on, so int16 need round it only once."""
+        self._rounded = int16.RoundedWeights(are_fixed=True)
 
     @property
     def state_size(self) -> int:
@@ -35,7 +40,8 @@ class Head:
         if has_adapter(self.projection):
             states = self.projection(states)
         elif self.projection is not None:
-            states = linear(states, self.projection.weight, self.projection.bias)
+            with self._rounded_once():
+                states = linear(states, self.projection.weight, self.projection.bias)
         return self._finish(states)
 
     def reading_ahead(self, states: Tensor) -> Callable[[slice], Tensor]:
@@ -84,9 +90,13 @@ class Head:
         weight, bias = self.projection.weight, self.projection.bias
         is_bare = self._scale == 1 and self._cap is None and self.width in (None, len(weight))
         is_narrow = states.dtype != torch.float32 or torch.is_autocast_enabled(states.device.type)
-        return reduce_products(
-            states, weight, bias, reduction if is_bare and not is_narrow else from_products, recall
-        )
+        with self._rounded_once():
+            return reduce_products(
+                states, weight, bias, reduction if is_bare and not is_narrow else from_products, recall
+            )
+
+    def _rounded_once(self) -> contextlib.AbstractContextManager[None]:
+        return self._rounded.in_use([self.projection]) if self._rounded else contextlib.nullcontext()
 
     def _reduce_adapted(self, states: Tensor, reduction: Reduction) -> Tensor:
         def of_chunk(chunk: Tensor, start: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from burnish.groups import Batch
 from burnish.model.backbone import Backbone, agree
-from burnish.model.chunked import Reduction, TokenLogps
+from burnish.model.chunked import Reduction, logps_of
 from burnish.model.family import below_the_head, text_body
 from burnish.model.head import Head, restricted
 from burnish.model.kernel import accelerate, token_logps
@@ -68,9 +68,9 @@ class LanguageModel:
             return token_logps(restricted(logits, support and support[tokens]), targets[tokens], temperature)
 
         if support or len(firsts) == len(targets):
-            return self.reduce(batch, within_support if support else TokenLogps(targets, temperature), states)
+            return self.reduce(batch, within_support if support else logps_of(targets, temperature), states)
         # Completions that start alike go through the head once, and autograd sums their gradients.
-        of_targets = TokenLogps(targets.index_select(0, batch.tensor(firsts)), temperature)
+        of_targets = logps_of(targets.index_select(0, batch.tensor(firsts)), temperature)
         places = {first: place for place, first in enumerate(firsts)}
         copies = batch.tensor([places[each] for each in batch.originals])
         return self._reduce(batch, of_targets, states, firsts).index_select(0, copies)

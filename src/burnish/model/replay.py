@@ -38,7 +38,7 @@ class Found(NamedTuple):
     """By weight."""
     slots: Slots
     missing: Tensor
-    """The places of the tokens that have no slot."""
+    """The places of the tokens that have no slot, in int32."""
 
 
 class Replay:
@@ -134,7 +134,7 @@ class Replay:
         is_kept = self._in_int16 and (self._in_every_pass or set()).issuperset(calls.values())
         if not is_kept or len(missing := _missing(slots)) == len(slots):
             return None
-        return Found({weight: self._products[call] for weight, call in calls.items()}, slots, missing)
+        return Found({weight: self._products[call] for weight, call in calls.items()}, slots, missing.int())
 
     def logits(self, slots: Slots, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """The head's products for these slots, unless none of them is kept."""

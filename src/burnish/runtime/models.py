@@ -111,7 +111,9 @@ class Models:
 
     def frozen(self, name: str) -> LanguageModel:
         self.is_compared = True
-        return _compacted(self._frozen(name, self._compute_dtype))
+        model = _compacted(self._frozen(name, self._compute_dtype))
+        model.head.fix()
+        return model
 
     def for_sampling(self, name: str) -> LanguageModel:
         """Not compacted, since widening the weights again for each token takes longer than using them."""

@@ -50,15 +50,17 @@ def rotate_rows(x: Tensor, cos: Tensor, sin: Tensor, *, transposed: bool = False
 
 
 def norm_gradients(
-    x: Tensor, weight: Tensor, offset: float, epsilon: float, grad: Tensor, onto: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """That of `x`, added `onto` another if that is given, and that of the weight. All are contiguous."""
+    x: Tensor, weight: Tensor, offset: float, epsilon: float, grad: Tensor, total: Tensor, onto: Tensor | None
+) -> Tensor:
+    """That of `x`. The weight's is added to `total`. All are contiguous.
+
+    In a residual branch, the result is added `onto` the stream's, and `grad` leaves as the norm's own result.
+    """
     rows, size = x.numel() // len(weight), len(weight)
     grad_x = torch.empty_like(x) if onto is None else onto
-    sums = x.new_empty(-(-rows // cpu.native.NORM_BLOCK), size)
     scalars = (rows, size, offset, epsilon, onto is not None)
-    cpu.call(cpu.native.normalise_backward, scalars, x, weight, grad, grad_x, sums)
-    return grad_x, sums.sum(0)
+    cpu.call(cpu.native.normalise_backward, scalars, x, weight, grad, grad_x, total)
+    return grad_x
 
 
 def kept_gate_gradients(
@@ -91,8 +93,8 @@ class _Norm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x, weight = ctx.saved_tensors
-        offset, epsilon = ctx.scalars
-        return *norm_gradients(x, weight, offset, epsilon, grad.contiguous()), None, None
+        (offset, epsilon), total = ctx.scalars, torch.zeros_like(weight)
+        return norm_gradients(x, weight, offset, epsilon, grad.contiguous(), total, None), total, None, None
 
 
 class _Gate(torch.autograd.Function):

@@ -63,18 +63,22 @@ def address_of_rounded(weight: Tensor) -> int:
 
 
 class RoundedWeights:
-    """For decoding, whose time goes to reading the weights. Rounded, they are half the size.
+    """For products with few rows, whose time goes to reading and rounding the weights.
 
     Each copy stays at its address, where a tape may read it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, are_fixed: bool = False) -> None:
+        self._are_fixed = are_fixed
+        """Then they are rounded only once."""
         self._copies: dict[Place, Tensor] = {}
 
     def in_use(self, layers: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
         """Rounds the layers' weights as they are now. They must not change meanwhile."""
         if _rounded.get() is None:
             return contextlib.nullcontext()
+        if self._are_fixed and self._copies:
+            return _with_rounded(self._copies)
         weights = {
             _place(weight): weight
             for weight in _weights_of(layers)

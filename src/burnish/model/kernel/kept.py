@@ -34,3 +34,10 @@ class KeptRows:
         assert rows.numel() == len(slots) * self.size
         scalars = (torch.get_num_threads(), len(slots), self.size, scatter)
         cpu.run(self._copy, *scalars, rows.data_ptr(), self.memory.data_ptr(), slots.ctypes.data)
+
+    def among(self, fresh: Tensor, slots: Tensor, onto: Tensor | None) -> Tensor:
+        """Rounded rows from their slots, plus `onto`. Where a slot is negative, the row is `fresh[~slot]`."""
+        rows = fresh.new_empty(slots.shape[0], self.size)
+        tensors = self.memory, fresh if fresh.numel() else rows, slots, rows
+        cpu.call(cpu.native.recall_rows, rows.shape, *tensors, *(() if onto is None else (onto,)))
+        return rows

@@ -1,7 +1,7 @@
 """`matmul` and `linear`. The C code trusts its arguments, so whatever it cannot take goes to torch."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
@@ -42,13 +42,28 @@ def multiply(a: Tensor, b: Tensor, out: Tensor | None = None, *, adds: bool = Tr
         return _torch_matmul(a, b, out, adds)
     c, adds = (a.new_empty(rows, columns), False) if out is None else (out, adds)
     gemm = partial(cpu.native.gemm_int16, int16.by_winograd, 0) if in_int16 else cpu.native.gemm
-    cpu.run(
-        gemm, cpu.lanes, torch.get_num_threads(), rows, columns, depth,
-        a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), c.data_ptr(), c.stride(0), adds,
-    )  # fmt: skip
+    cpu.run(gemm, *_arguments(a, b, c, adds))
     if out is not None:
         torch.autograd.graph.increment_version(out)
     return c
+
+
+def multiply_each(products: Sequence[tuple[Tensor, Tensor, bool]], b: Tensor) -> None:
+    """`multiply` for up to three of `(a, out, adds)`. In int16, it rounds `b` once for all."""
+    if not (int16.takes(*b.shape) and all(a.shape[0] >= int16.FEWEST_ROWS for a, _, _ in products)):
+        for a, out, adds in products:
+            multiply(a, b, out, adds=adds)
+        return
+    arguments = [each for a, out, adds in products for each in _arguments(a, b, out, adds)]
+    cpu.run(cpu.native.gemm_stacked, int16.by_winograd, *arguments)
+    torch.autograd.graph.increment_version([out for _, out, _ in products])
+
+
+def _arguments(a: Tensor, b: Tensor, c: Tensor, adds: bool) -> tuple[int, ...]:
+    return (
+        cpu.lanes, torch.get_num_threads(), *c.shape, b.shape[0],
+        a.data_ptr(), *a.stride(), b.data_ptr(), *b.stride(), c.data_ptr(), c.stride(0), adds,
+    )  # fmt: skip
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

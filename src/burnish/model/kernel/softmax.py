@@ -81,6 +81,22 @@ def softmax_kl(logits: Tensor, fixed: Tensor, temperature: float, *, is_reverse:
     return _SoftmaxKL.apply(logits, fixed, temperature, is_reverse)  # type: ignore[no-untyped-call]
 
 
+def kl_leaving_slopes(
+    logits: Tensor, fixed: Tensor, tokens: Tensor, temperature: float, *, is_reverse: bool
+) -> Tensor | None:
+    """The same outside autograd, if the kernel takes it. Each contiguous row is overwritten with its slope.
+
+    A row of the result is the KL, and then the log-probability of its token on each side.
+    """
+    if not (cpu.takes(logits, fixed, multiple=1) and logits.shape == fixed.shape):
+        return None
+    picked = torch.cat([each.gather(1, tokens[:, None]) for each in (logits, fixed)], 1)
+    summary, scalars = logits.new_empty(len(logits), 5), (cpu.lanes, *logits.shape, temperature, is_reverse)
+    cpu.call(cpu.native.diverge, scalars, logits, fixed.contiguous(), summary)
+    kl, tops, log_totals = summary.split([1, 2, 2], 1)
+    return torch.cat([kl, (picked - tops) / temperature - log_totals], 1)
+
+
 class _SoftmaxKL(torch.autograd.Function):
     """The slope is written out, since autograd would take three times as many passes over the logits."""
 

@@ -1,11 +1,11 @@
 """One layer of a plain stack, as one node for autograd.
 
-The forward pass gives the bits that the layer's own code does. It keeps SwiGLU's inputs rounded, or leaves
-them where sampling has put them, and the backward pass makes the inputs of the products again. Tokens that
-sampling has kept attend in the backward pass alone.
+The forward pass gives the bits that the layer's own code does. It keeps SwiGLU's inputs rounded, and the
+backward pass makes the inputs of the products again. Of tokens that sampling has kept, the forward pass only
+sums the residual stream. The backward pass recalls the rest as it needs it, and they attend there alone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from burnish.model.kernel import blank_gradient, fused, gradient_so_far, kept, project
-from burnish.model.kernel.products import multiply
+from burnish.model.kernel.products import multiply, multiply_each
 from burnish.model.kernel.tree import Attention
 from burnish.model.replay import Found
 from burnish.model.stack.parts import Linear, Norm, Parts
@@ -23,46 +23,38 @@ from burnish.model.stack.parts import Linear, Norm, Parts
 
 @dataclass
 class Passage:
-    """What the layers of one pass share."""
+    """What the layers of one pass share. A token is fresh if nothing of it is kept."""
 
     cos: Tensor
     sin: Tensor
     spans: Tensor
     found: Found | None
 
-    def outputs(
-        self, layers: Sequence[Linear], x: Tensor, compute: Callable[[Tensor], list[Tensor]]
-    ) -> list[Tensor]:
-        """Of these layers, for every token. `compute` gets the rows of `x` for which none are kept."""
-        if not (found := self.found):
-            return compute(x)
-        outputs = [x.new_empty(x.shape[0], layer.weight.shape[0]) for layer in layers]
-        for layer, output in zip(layers, outputs, strict=True):
-            found.products[layer.weight].copy(output, found.slots, scatter=False)
-        if found.missing.numel():
-            for output, fresh in zip(outputs, compute(x.index_select(0, found.missing)), strict=True):
-                output.index_copy_(0, found.missing, fresh)
-        return outputs
+    def fresh(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self.found.missing) if self.found else rows
+
+    def whole(self, layer: Linear, fresh: Tensor, onto: Tensor | None = None) -> Tensor:
+        """A row for every token: its `fresh` one, or the layer's kept output plus `onto`."""
+        return self.found.products[layer.weight].among(fresh, self._slots, onto) if self.found else fresh
 
     def gate_gradients(
         self, layers: Sequence[Linear], fresh: Sequence[Tensor], grad: Tensor
     ) -> tuple[Tensor, ...]:
-        """`fresh` has these two layers' rounded outputs for the tokens that were computed, if any were."""
+        """`fresh` has these two layers' rounded outputs, if any token is."""
         recalled = [self.found.products[each.weight].memory for each in layers] if self.found else fresh
         return fused.kept_gate_gradients(recalled, fresh or recalled, self._slots, grad)
 
-    def attention(self, layer: Parts, query: Tensor, key: Tensor, value: Tensor) -> Attention:
-        """The queries are those of all tokens, or of those for which nothing is kept."""
-        places = self._places if len(query) == len(key) else self._missing
-        return Attention(query, key, value, self.spans, places, layer.scale, layer.window)
-
     @cached_property
-    def _places(self) -> Tensor:
+    def places(self) -> Tensor:
         return torch.arange(len(self.spans), dtype=torch.int32, device="cpu")
 
     @cached_property
-    def _missing(self) -> Tensor:
-        return self._places[self._slots < 0]
+    def fresh_places(self) -> Tensor:
+        return self.fresh(self.places)
+
+    @cached_property
+    def fresh_angles(self) -> tuple[Tensor, Tensor]:
+        return self.fresh(self.cos), self.fresh(self.sin)
 
     @cached_property
     def _slots(self) -> Tensor:
@@ -78,54 +70,68 @@ def through(layer: Parts, passage: Passage, x: Tensor) -> Tensor:
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Parts, passage: Passage, x: Tensor, *_: Tensor) -> Tensor:
-        attended: Tensor | None = None
-        fresh: list[Tensor] = []
-
-        def aim(rows: Tensor) -> list[Tensor]:
-            return _products(layer.aiming, fused.rms_norm(rows, *layer.aiming_norm))
-
-        def mix(rows: Tensor) -> list[Tensor]:
-            nonlocal attended
-            attended = passage.attention(layer, rows, key, value).result()
-            return _products([layer.mixing], attended.flatten(1))
-
-        def feed_forward(rows: Tensor) -> list[Tensor]:
-            inputs = _products(layer.feeding, fused.rms_norm(rows, *layer.feeding_norm))
-            fresh.extend(map(kept.rounded, inputs))
-            return _products([layer.down], fused.swiglu(*inputs))
-
-        *raw, value = (
-            each.unflatten(1, (-1, layer.head_size)) for each in passage.outputs(layer.aiming, x, aim)
-        )
-        query, key = (
-            fused.rotate_rows(fused.rms_norm(each, *norm) if norm else each, passage.cos, passage.sin)
-            for norm, each in zip(layer.head_norms, raw, strict=True)
-        )
-        (mixed,) = passage.outputs([layer.mixing], query, mix)
-        middle = mixed.add_(x)
-        (fed,) = passage.outputs([layer.down], middle, feed_forward)
-        ctx.save_for_backward(x, middle, *raw, query, key, value, None if passage.found else attended, *fresh)
+        computes = passage.fresh_places.numel() > 0
+        middle, out, saved = _compute(layer, passage, x) if computes else (x[:0], x[:0], [x[:0]] * 6)
+        ctx.save_for_backward(x, middle, *saved)
         ctx.layer, ctx.passage = layer, passage
-        return fed.add_(middle)
+        return passage.whole(layer.down, out, passage.whole(layer.mixing, middle, x))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, middle, raw_query, raw_key, query, key, value, attended, *fresh = ctx.saved_tensors
+        x, middle, raw_query, raw_key, value, query, key, attended, *gates = ctx.saved_tensors
         layer, passage, back, grad = ctx.layer, ctx.passage, _Backward(), grad.contiguous()
+        angles, is_replayed = (passage.cos, passage.sin), bool(passage.found)
 
-        inner, *grads = passage.gate_gradients(layer.feeding, fresh, multiply(grad, layer.down.weight))
-        back.add_to(layer.down, inner, grad)
+        inner, *grads = passage.gate_gradients(layer.feeding, gates, multiply(grad, layer.down.weight))
+        back.add_to([layer.down], inner, [grad])
+        middle = passage.whole(layer.mixing, middle, x)
         back.through_branch(layer.feeding_norm, layer.feeding, middle, grads, grad)
 
-        attention = passage.attention(layer, query, key, value)
-        grads = attention.gradients(multiply(grad, layer.mixing.weight), with_result=attended is None)
-        back.add_to(layer.mixing, (grads.pop() if attended is None else attended).flatten(1), grad)
-        for place, (norm, raw) in enumerate(zip(layer.head_norms, (raw_query, raw_key), strict=True)):
-            turned = fused.rotate_rows(grads[place], passage.cos, passage.sin, transposed=True)
+        grad_attended = multiply(grad, layer.mixing.weight)
+        *raws, value = map(passage.whole, layer.aiming, (raw_query, raw_key, value))
+        if is_replayed:
+            query, key = (_turned(layer, *each, *angles) for each in zip(layer.head_norms, raws, strict=True))
+        attention = _attention(layer, passage, query, key, value, passage.places)
+        grads = attention.gradients(grad_attended, with_result=is_replayed)
+        back.add_to([layer.mixing], (grads.pop() if is_replayed else attended).flatten(1), [grad])
+        for place, (norm, raw) in enumerate(zip(layer.head_norms, raws, strict=True)):
+            turned = fused.rotate_rows(grads[place], *angles, transposed=True)
             grads[place] = back.through_norm(norm, raw, turned) if norm else turned
         back.through_branch(layer.aiming_norm, layer.aiming, x, [each.flatten(1) for each in grads], grad)
         return None, None, grad, *map(back.for_autograd.get, layer.weights)
+
+
+def _compute(layer: Parts, passage: Passage, x: Tensor) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
+    """Of the fresh tokens: the stream after each branch, and what else the backward pass needs."""
+    rows, (query_norm, key_norm) = passage.fresh(x), layer.head_norms
+    raws = _products(layer.aiming, fused.rms_norm(rows, *layer.aiming_norm))
+    raw_key, value = map(passage.whole, layer.aiming[1:], raws[1:])
+    # Among recalled queries, the backward pass turns the fresh ones too.
+    query = _turned(layer, query_norm, raws[0].clone() if passage.found else raws[0], *passage.fresh_angles)
+    key = _turned(layer, key_norm, raw_key, passage.cos, passage.sin)
+    attended = _attention(layer, passage, query, key, value, passage.fresh_places).result()
+    middle = project(attended.flatten(1), *layer.mixing).add_(rows)
+    gates = _products(layer.feeding, fused.rms_norm(middle, *layer.feeding_norm))
+    rounded = list(map(kept.rounded, gates))
+    of_attention = [None] * 3 if passage.found else [query, key, attended]
+    return middle, project(fused.swiglu(*gates), *layer.down).add_(middle), [*raws, *of_attention, *rounded]
+
+
+def _heads(layer: Parts, rows: Tensor) -> Tensor:
+    return rows.view(rows.shape[0], -1, layer.head_size)
+
+
+def _turned(layer: Parts, norm: Norm | None, raw: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Queries or keys. Without a norm, `raw` is turned in place."""
+    heads = _heads(layer, raw)
+    return fused.rotate_rows(fused.rms_norm(heads, *norm) if norm else heads, cos, sin)
+
+
+def _attention(
+    layer: Parts, passage: Passage, query: Tensor, key: Tensor, value: Tensor, places: Tensor
+) -> Attention:
+    return Attention(query, key, _heads(layer, value), passage.spans, places, layer.scale, layer.window)
 
 
 class _Backward:
@@ -135,27 +141,29 @@ class _Backward:
         self.for_autograd: dict[Tensor, Tensor] = {}
         """Those that cannot go straight into `.grad`."""
 
-    def add_to(self, layer: Linear, x: Tensor, grad: Tensor) -> None:
-        blank = blank_gradient(layer.weight)
-        multiply(grad.T, x, out=self._total(layer.weight) if blank is None else blank, adds=blank is None)
-        if layer.bias is not None:
-            self._total(layer.bias).add_(grad.sum(0))
+    def add_to(self, layers: Sequence[Linear], x: Tensor, grads: Sequence[Tensor]) -> None:
+        """Of layers that all read `x`."""
+        products = []
+        for (weight, bias), grad in zip(layers, grads, strict=True):
+            blank = blank_gradient(weight)
+            products.append((grad.T, self._total(weight) if blank is None else blank, blank is None))
+            if bias is not None:
+                self._total(bias).add_(grad.sum(0))
+        multiply_each(products, x)
 
     def through_norm(self, norm: Norm, x: Tensor, grad: Tensor, onto: Tensor | None = None) -> Tensor:
-        grad_x, grad_weight = fused.norm_gradients(x, *norm, grad, onto)
-        self._total(norm.weight).add_(grad_weight)
-        return grad_x
+        return fused.norm_gradients(x, *norm, grad, self._total(norm.weight), onto)
 
     def through_branch(
         self, norm: Norm, layers: Sequence[Linear], x: Tensor, grads: Sequence[Tensor], onto: Tensor
     ) -> None:
         """From the outputs of layers that all read the norm of `x`, onto the gradient of `x`."""
-        normed, grad_normed = fused.rms_norm(x, *norm), None
+        grad_normed = None
         for layer, grad in zip(layers, grads, strict=True):
-            self.add_to(layer, normed, grad)
             grad_normed = multiply(grad, layer.weight, out=grad_normed)
         assert grad_normed is not None
         self.through_norm(norm, x, grad_normed, onto)
+        self.add_to(layers, grad_normed, grads)  # It holds the norm of `x` by now.
 
     def _total(self, weight: Tensor) -> Tensor:
         total = gradient_so_far(weight)

@@ -12,10 +12,12 @@ typedef struct {
         Sum sum;
         Rotation rotation;
         Keeping keeping;
+        Recalling recalling;
         Decoding decoding;
         Gate gate;
         KeptGate kept_gate;
         Softmax softmax;
+        Divergence divergence;
     } with;
 } Call;
 

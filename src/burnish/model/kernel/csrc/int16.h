@@ -83,6 +83,18 @@ static inline const float *steps_of_row(const Words *row, ptrdiff_t size) {
 /* As copy_rows, with row_words(size) a slot. */
 Work copy_rounded_rows;
 
+/* A pass's rows, of which some are kept and the others have just been computed. */
+typedef struct {
+    ptrdiff_t count, size;
+    const Words *kept;
+    const float *fresh;
+    const int *slots;  /* in `kept`, or if negative, the complement of one in `fresh` */
+    float *rows;       /* [count, size] */
+    const float *onto; /* NULL, or as many rows, which are added to those that are kept */
+} Recalling;
+
+Work recall_rows;
+
 typedef struct {
     Product product;
     Strips by;
@@ -90,3 +102,12 @@ typedef struct {
 } RoundedProduct;
 
 Work gemm_int16;
+
+/* Products with the same b, which is rounded once for all. Each gives the bits that it would alone. */
+enum { MOST_STACKED = 3 };
+typedef struct {
+    Product products[MOST_STACKED];
+    int count;
+} Stacked;
+
+void gemm_stacked(Strips by, const Stacked *stacked, int threads);

@@ -14,6 +14,7 @@ enum {
     TILE_COLUMNS = 32,
     HELD_LINES = 640, /* at most. They should stay in a core's own cache */
     SWEPT_LINES = 64,
+    LONG_ROW = 30000,
     SLAB_WORDS = INT16_SLAB / INT16_BLOCK * PAIRS + INT16_SLAB / 2,
 };
 
@@ -63,28 +64,31 @@ static TARGET void multiply_rounded(Strips by, Product p, const Words *a, const 
 
 static _Thread_local Words held[HELD_LINES / INT16_PANEL * SLAB_WORDS];
 
-/* Holds one side's lines, and rounds the other's a strip at a time. A strip is fetched during the one before. */
-static TARGET void sweep(Strips by, Product p, Side swept) {
-    const ptrdiff_t lines = count_of(p, swept), width = even_part(lines, SWEPT_LINES);
-    for (ptrdiff_t k = 0; k < p.depth; k += INT16_SLAB) {
-        const Product slab = slab_at(p, k);
-        round_lines(by, held, lines_of(slab, !swept), count_of(slab, !swept), slab.depth);
-        for (ptrdiff_t first = 0; first < lines; first += width) {
-            const Product strip = cut(slab, swept, first, width);
-            const Product next = first + width < lines ? cut(slab, swept, first + width, width)
-                                                       : cut(slab_at(p, k + INT16_SLAB), swept, 0, width);
-            Upcoming upcoming = fetching(next, swept, strip);
-            Words rounded[SWEPT_LINES / INT16_PANEL * SLAB_WORDS];
-            by.round(rounded, lines_of(strip, swept), count_of(strip, swept), slab.depth);
-            multiply_rounded(by, strip, swept == ROWS ? rounded : held, swept == ROWS ? held : rounded, &upcoming);
-        }
+/* One side's lines are held. The other's are rounded a strip at a time, and each is fetched during the one before.
+ * The last strip fetches the first of `then`. */
+static TARGET void sweep(Strips by, Product slab, Side swept, Product then) {
+    const ptrdiff_t lines = count_of(slab, swept), width = even_part(lines, SWEPT_LINES);
+    for (ptrdiff_t first = 0; first < lines; first += width) {
+        const Product strip = cut(slab, swept, first, width);
+        const Product next = first + width < lines ? cut(slab, swept, first + width, width) : cut(then, swept, 0, width);
+        Upcoming upcoming = fetching(next, swept, strip);
+        Words rounded[SWEPT_LINES / INT16_PANEL * SLAB_WORDS];
+        by.round(rounded, lines_of(strip, swept), count_of(strip, swept), slab.depth);
+        multiply_rounded(by, strip, swept == ROWS ? rounded : held, swept == ROWS ? held : rounded, &upcoming);
     }
 }
 
-static TARGET void round_and_multiply(Strips by, Product p) {
-    const Side fewer = p.rows <= p.columns ? ROWS : COLUMNS;
-    const ptrdiff_t lines = count_of(p, fewer), part = even_part(lines, HELD_LINES);
-    for (ptrdiff_t first = 0; first < lines; first += part) sweep(by, cut(p, fewer, first, part), !fewer);
+/* Several products hold the b that they share. One alone holds its side with fewer lines. */
+static TARGET void round_and_multiply(Strips by, const Product *p, int count) {
+    const Side side = count == 1 && p->rows <= p->columns ? ROWS : COLUMNS;
+    const ptrdiff_t lines = count_of(*p, side), part = even_part(lines, HELD_LINES);
+    for (ptrdiff_t first = 0; first < lines; first += part)
+        for (ptrdiff_t k = 0; k < p->depth; k += INT16_SLAB)
+            for (int i = 0; i < count; i++) {
+                const Product slab = slab_at(cut(p[i], side, first, part), k);
+                if (!i) round_lines(by, held, lines_of(slab, side), count_of(slab, side), slab.depth);
+                sweep(by, slab, !side, i + 1 < count ? slab_at(p[i + 1], k) : slab_at(*p, k + INT16_SLAB));
+            }
 }
 
 /* p's columns start at number `first` of the `columns` that round_operand rounded. */
@@ -106,13 +110,15 @@ typedef struct {
 } Grid;
 
 /* The cheapest. A line costs as much as 32 elements of c. A contiguous row, which is a token's, costs four times
- * that, since the rest of a layer is divided by tokens, and a thread has only its own at hand. */
+ * that, since the rest of a layer is divided by tokens, and a thread has only its own at hand. Of rows as long as a
+ * vocabulary, it has none. */
 INLINE Grid grid_for(Product p, int threads) {
+    const bool are_at_hand = p.a.column_stride == 1 && p.depth < LONG_ROW;
     Grid best = {0};
     for (ptrdiff_t across = 1, least = PTRDIFF_MAX; across <= threads; across++) {
         const ptrdiff_t rows = round_up(ceil_div(p.rows, threads / across), TILE_ROWS);
         const ptrdiff_t columns = round_up(ceil_div(p.columns, across), TILE_COLUMNS);
-        const ptrdiff_t cost = rows * columns / 32 + (p.a.column_stride == 1 ? 4 : 1) * rows + columns;
+        const ptrdiff_t cost = rows * columns / 32 + (are_at_hand ? 4 : 1) * rows + columns;
         if (cost < least) least = cost, best = (Grid){rows, columns, across};
     }
     return best;
@@ -127,7 +133,26 @@ TARGET void gemm_int16(const void *arguments) {
     if (row >= p.rows || column >= p.columns) return;
     const Product own = cut(cut(p, ROWS, row, grid.rows), COLUMNS, column, grid.columns);
     if (r->rounded) multiply_by_rounded(r->by, own, r->rounded, column, p.columns);
-    else round_and_multiply(r->by, own);
+    else round_and_multiply(r->by, &own, 1);
+}
+
+/* The threads divide the products as they would one that has all their rows. */
+TARGET void gemm_stacked(Strips by, const Stacked *s, int threads) {
+    Product whole = s->products[0];
+    for (int i = 1; i < s->count; i++) whole.rows += s->products[i].rows;
+#pragma omp parallel num_threads(threads)
+    {
+        const Grid grid = grid_for(whole, omp_get_num_threads());
+        const ptrdiff_t column = omp_get_thread_num() % grid.across * grid.columns;
+        ptrdiff_t row = omp_get_thread_num() / grid.across * grid.rows;
+        Stacked own = {.count = 0};
+        for (const Product *p = s->products; p < s->products + s->count; row -= p++->rows) {
+            const ptrdiff_t first = row > 0 ? row : 0, end = min(row + grid.rows, p->rows);
+            if (first < end && column < p->columns)
+                own.products[own.count++] = cut(cut(*p, ROWS, first, end - first), COLUMNS, column, grid.columns);
+        }
+        if (own.count) round_and_multiply(by, own.products, own.count);
+    }
 }
 
 TARGET void round_operand(Strips by, Words *to, Matrix b, ptrdiff_t depth, ptrdiff_t columns, int threads) {

@@ -133,19 +133,21 @@ INLINE void keep_row(Words *slot, const float *row, ptrdiff_t size) {
 }
 
 /* Slots are scattered, so it fetches the one `ahead`. */
-INLINE void recall_row(float *row, const Words *slot, const Words *ahead, ptrdiff_t size) {
+INLINE void recall_row(float *restrict row, const float *onto, const Words *slot, const Words *ahead, ptrdiff_t size) {
     const float *steps = steps_of_row(slot, size);
     prefetch(steps_of_row(ahead, size));
     const short *integers = (const short *)slot;
     for (ptrdiff_t start = 0; start < size; start += INT16_BLOCK) {
         const float step = *steps++;
         UNROLLED for (int line = 0; line < INT16_BLOCK / 32; line++) prefetch(ahead[start / 32 + line].of);
-        for (ptrdiff_t k = start, end = min(start + INT16_BLOCK, size); k < end; k++) row[k] = integers[k] * step;
+        for (ptrdiff_t k = start, end = min(start + INT16_BLOCK, size); k < end; k++)
+            row[k] = onto ? onto[k] + integers[k] * step : integers[k] * step;
     }
 }
 
+enum { ROWS_AHEAD = 4 };
+
 TARGET void copy_rounded_rows(const void *arguments) {
-    enum { ROWS_AHEAD = 4 };
     const Keeping c = *(const Keeping *)arguments;
 #pragma omp for nowait
     for (ptrdiff_t i = 0; i < c.count; i++) {
@@ -153,7 +155,19 @@ TARGET void copy_rounded_rows(const void *arguments) {
         Words *slot = (Words *)c.kept + c.slots[i] * row_words(c.size);
         const Words *ahead = (Words *)c.kept + c.slots[min(i + ROWS_AHEAD, c.count - 1)] * row_words(c.size);
         if (c.scatter) keep_row(slot, c.rows + i * c.size, c.size);
-        else recall_row(c.rows + i * c.size, slot, ahead, c.size);
+        else recall_row(c.rows + i * c.size, NULL, slot, ahead, c.size);
     }
     _mm_sfence();
+}
+
+TARGET void recall_rows(const void *arguments) {
+    const Recalling r = *(const Recalling *)arguments;
+#pragma omp for nowait
+    for (ptrdiff_t i = 0; i < r.count; i++) {
+        float *row = r.rows + i * r.size;
+        const float *onto = r.onto ? r.onto + i * r.size : NULL;
+        const ptrdiff_t slot = r.slots[i], ahead = r.slots[min(i + ROWS_AHEAD, r.count - 1)];
+        if (slot >= 0) recall_row(row, onto, r.kept + slot * row_words(r.size), r.kept + ahead * row_words(r.size), r.size);
+        else copy(row, 0, r.fresh + ~slot * r.size, 0, 1, r.size, false);
+    }
 }

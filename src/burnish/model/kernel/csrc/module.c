@@ -40,38 +40,51 @@ static bool read_integers(PyObject *const *args, Py_ssize_t given, Py_ssize_t *v
 /* The arguments of both products. gemm_int16 has before them whether to go Winograd's way, and the rounded b or 0. */
 enum { LANES, THREADS, ROWS, COLUMNS, DEPTH, A, A_ROW, A_COLUMN, B, B_ROW, B_COLUMN, C, C_ROW, ADD, COUNT };
 
-static PyObject *multiply(const Py_ssize_t *v, const Strips *in_int16, const Words *rounded) {
+static bool read_product(const Py_ssize_t *v, Product *product) {
     const Py_ssize_t lanes = v[LANES];
     if ((lanes != 8 && lanes != 16) || lanes > widest_lanes())
         return PyErr_Format(PyExc_ValueError, "this CPU has no kernel with %zd lanes", lanes);
     if (!v[A] || !v[B] || !v[C]) return PyErr_Format(PyExc_ValueError, "a tensor in the product has no storage");
-
-    Product product = {
+    *product = (Product){
         .rows = v[ROWS], .columns = v[COLUMNS], .depth = v[DEPTH],
         .a = {(const float *)v[A], v[A_ROW], v[A_COLUMN]},
         .b = {(const float *)v[B], v[B_ROW], v[B_COLUMN]},
         .c = (float *)v[C], .c_stride = v[C_ROW], .accumulate = v[ADD],
     };
-    if (in_int16)
-        return perform(&(Call){gemm_int16, {{product, *in_int16, rounded}}}, (int)v[THREADS], PTRDIFF_MAX);
-    float *scratch = thread_scratch();
-    if (!scratch) return PyErr_NoMemory();
-    Py_BEGIN_ALLOW_THREADS
-    (lanes == 16 ? gemm_avx512 : gemm_avx2)(product, scratch, (int)v[THREADS]);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
+    return true;
 }
 
 static PyObject *gemm(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Py_ssize_t v[COUNT];
-    return read_integers(args, count, v, COUNT) ? multiply(v, NULL, NULL) : NULL;
+    Product product;
+    if (!read_integers(args, count, v, COUNT) || !read_product(v, &product)) return NULL;
+    float *scratch = thread_scratch();
+    if (!scratch) return PyErr_NoMemory();
+    Py_BEGIN_ALLOW_THREADS
+    (v[LANES] == 16 ? gemm_avx512 : gemm_avx2)(product, scratch, (int)v[THREADS]);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
 }
 
 static PyObject *bound_gemm_int16(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     Py_ssize_t v[2 + COUNT];
-    if (!read_integers(args, count, v, 2 + COUNT)) return NULL;
-    const Strips strips = strips_for(v[2 + LANES], v[0]);
-    return multiply(v + 2, &strips, (const Words *)v[1]);
+    Product product;
+    if (!read_integers(args, count, v, 2 + COUNT) || !read_product(v + 2, &product)) return NULL;
+    const RoundedProduct r = {product, strips_for(v[2 + LANES], v[0]), (const Words *)v[1]};
+    return perform(&(Call){gemm_int16, {r}}, (int)v[2 + THREADS], PTRDIFF_MAX);
+}
+
+/* Whether to go Winograd's way, and then each product's arguments. */
+static PyObject *bound_gemm_stacked(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    Py_ssize_t v[1 + MOST_STACKED * COUNT];
+    Stacked s = {.count = Py_MAX(1, Py_MIN(count / COUNT, MOST_STACKED))};
+    if (!read_integers(args, count, v, 1 + s.count * COUNT)) return NULL;
+    for (int i = 0; i < s.count; i++)
+        if (!read_product(v + 1 + i * COUNT, s.products + i)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    gemm_stacked(strips_for(v[1 + LANES], v[0]), &s, (int)v[1 + THREADS]);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
 }
 
 static PyObject *rounded_bytes(PyObject *module, PyObject *args) {
@@ -129,11 +142,11 @@ BINDING(normalise) {
 
 BINDING(normalise_backward) {
     Norm n;
-    int adds_to_x;
-    float *grad_y, *grad_x, *grad_weights;
-    READ("nnffpO&O&O&O&O&", &n.rows, &n.size, &n.offset, &n.epsilon, &adds_to_x, AT(n.x), AT(n.weight), AT(grad_y),
-         AT(grad_x), AT(grad_weights));
-    normalise_backward(n, grad_y, grad_x, adds_to_x, grad_weights, threads);
+    int is_branch;
+    float *grad_x, *grad_weight;
+    READ("nnffpO&O&O&O&O&", &n.rows, &n.size, &n.offset, &n.epsilon, &is_branch, AT(n.x), AT(n.weight), AT(n.y),
+         AT(grad_x), AT(grad_weight));
+    if (!normalise_backward(n, grad_x, is_branch, grad_weight, threads)) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }
 
@@ -187,6 +200,14 @@ BINDING(scale_softmax) {
     return perform(&(Call){wide(lanes, ANY_SIZE)->scale_softmax, {.softmax = s}}, threads, s.rows * s.size);
 }
 
+BINDING(diverge) {
+    ptrdiff_t lanes;
+    Divergence d;
+    READ("nnnfpO&O&O&", &lanes, &d.rows, &d.size, &d.temperature, &d.is_reverse, AT(d.logits), AT(d.fixed),
+         AT(d.summary));
+    return perform(&(Call){wide(lanes, ANY_SIZE)->diverge, {.divergence = d}}, threads, d.rows * d.size);
+}
+
 BINDING(attend_decoding) {
     ptrdiff_t lanes;
     Decoding d;
@@ -204,6 +225,12 @@ static PyObject *keep(Work *work, PyObject *args) {
 
 BINDING(copy_rows) { return keep(copy_rows, args); }
 BINDING(copy_rounded_rows) { return keep(copy_rounded_rows, args); }
+
+BINDING(recall_rows) {
+    Recalling r = {.onto = NULL};
+    READ("nnO&O&O&O&|O&", &r.count, &r.size, AT(r.kept), AT(r.fresh), AT(r.slots), AT(r.rows), AT(r.onto));
+    return perform(&(Call){recall_rows, {.recalling = r}}, threads, r.count * r.size);
+}
 
 BINDING(unpack_blocks) {
     ptrdiff_t blocks;
@@ -259,11 +286,13 @@ static PyObject *gains_by_int16(PyObject *module, PyObject *unused) {
 
 static PyMethodDef methods[] = {
     LISTED(normalise), LISTED(normalise_backward), LISTED(gate), LISTED(gate_backward), LISTED(rotate),
-    LISTED(summarise_softmax), LISTED(scale_softmax), LISTED(attend_decoding), LISTED(copy_rows),
+    LISTED(summarise_softmax), LISTED(scale_softmax), LISTED(diverge), LISTED(attend_decoding), LISTED(copy_rows),
     LISTED(attend_tree), LISTED(attend_tree_backward), LISTED(unpack_blocks), LISTED(step_delta_rule),
     {"gemm", (PyCFunction)(void (*)(void))gemm, METH_FASTCALL, "c = a @ b, or c += a @ b, on raw fp32 memory."},
     {"gemm_int16", (PyCFunction)(void (*)(void))bound_gemm_int16, METH_FASTCALL, "The same, in 16-bit integers."},
+    {"gemm_stacked", (PyCFunction)(void (*)(void))bound_gemm_stacked, METH_FASTCALL, "A few of those, with one b."},
     LISTED(round_weight), LISTED(copy_rounded_rows), LISTED(kept_gate_backward), LISTED(add), LISTED(play),
+    LISTED(recall_rows),
     {"rounded_bytes", rounded_bytes, METH_VARARGS, "What round_weight writes for [columns, depth]."},
     {"rounded_row_bytes", rounded_row_bytes, METH_O, "A slot of copy_rounded_rows, for rows of this size."},
     {"gains_by_int16", gains_by_int16, METH_NOARGS, "Whether this CPU multiplies 16-bit integers faster than floats."},
@@ -276,7 +305,5 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 
 PyMODINIT_FUNC PyInit__native(void) {
     if (pthread_key_create(&scratch_key, free)) return PyErr_NoMemory();
-    PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntMacro(module, NORM_BLOCK) < 0) Py_CLEAR(module);
-    return module;
+    return PyModule_Create(&definition);
 }

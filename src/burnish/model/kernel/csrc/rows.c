@@ -5,6 +5,7 @@
 #include "rows.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "vector.h"
@@ -25,24 +26,33 @@ TARGET void normalise(const void *arguments) {
     }
 }
 
-TARGET void normalise_backward(Norm n, const float *grad_y, float *grad_x, bool adds_to_x, float *grad_weights,
-                               int threads) {
+TARGET bool normalise_backward(Norm n, float *grad_x, bool is_branch, float *grad_weight, int threads) {
+    enum { NORM_BLOCK = 32 }; /* Rows are summed in blocks, so that no sum depends on the thread count. */
+    const ptrdiff_t blocks = ceil_div(n.rows, NORM_BLOCK);
+    float *sums = malloc(blocks * n.size * sizeof(float));
+    if (!sums) return false;
 #pragma omp parallel for num_threads(threads) if (n.rows * n.size > WORTH_THREADS)
     for (ptrdiff_t first = 0; first < n.rows; first += NORM_BLOCK)
         for (ptrdiff_t i = first; i < min(first + NORM_BLOCK, n.rows); i++) {
-            const float *x = n.x + i * n.size, *grad = grad_y + i * n.size, scale = inverse_rms(x, n);
+            const float *x = n.x + i * n.size, scale = inverse_rms(x, n);
+            float *grad = n.y + i * n.size;
             Vector along = {0};
             for (ptrdiff_t k = 0; k < n.size; k += LANES) {
                 const Vector product = load(grad + k) * (load(x + k) * scale);
-                store(grad_weights + first / NORM_BLOCK * n.size + k, product, i > first);
+                store(sums + first / NORM_BLOCK * n.size + k, product, i > first);
                 along += product * (n.offset + load(n.weight + k));
             }
             const float shrink = sum_lanes(along) / n.size * scale;
             for (ptrdiff_t k = 0; k < n.size; k += LANES) {
-                const Vector direct = load(grad + k) * (n.offset + load(n.weight + k));
-                store(grad_x + i * n.size + k, (direct - load(x + k) * shrink) * scale, adds_to_x);
+                const Vector weight = n.offset + load(n.weight + k), direct = load(grad + k) * weight;
+                store(grad_x + i * n.size + k, (direct - load(x + k) * shrink) * scale, is_branch);
+                if (is_branch) store(grad + k, load(x + k) * scale * weight, false);
             }
         }
+    for (ptrdiff_t block = 1; block < blocks; block++) copy(sums, 0, sums + block * n.size, 0, 1, n.size, true);
+    copy(grad_weight, 0, sums, 0, 1, n.size, true);
+    free(sums);
+    return true;
 }
 
 TARGET void add(const void *arguments) {

@@ -16,11 +16,10 @@ typedef struct {
     float *y;
 } Norm;
 
-enum { NORM_BLOCK = 32 };
-
 Work normalise;
-/* `grad_weights` gets one sum for each NORM_BLOCK rows, so that no sum depends on the thread count. */
-void normalise_backward(Norm n, const float *grad_y, float *grad_x, bool adds_to_x, float *grad_weights, int threads);
+/* `y` holds its gradient. In a residual branch, it leaves as itself and `grad_x` is added to.
+ * `grad_weight` always is. It returns false if memory ran out. */
+bool normalise_backward(Norm n, float *grad_x, bool is_branch, float *grad_weight, int threads);
 
 /* out = x + y. */
 typedef struct {

@@ -5,27 +5,36 @@
 #include "vector_math.h"
 #include "wide.h"
 
-/* A row's vector at `k`. Past the row's end it holds -inf, which has no weight. */
+enum { SHORT_SUM = 32 * LANES }; /* These go into doubles: a long sum in floats would drop the many unlikely tokens. */
+
+/* A row's vector at `k`. Past the row's end it holds logits that have no weight, and whose differences are finite. */
 INLINE Vector logits_at(const float *row, ptrdiff_t k, ptrdiff_t size) {
     if (__builtin_expect(k + LANES <= size, 1)) return load(row + k);
-    Vector last = everywhere(-INFINITY);
+    Vector last = everywhere(-1e30f);
     for (int i = 0; i < size - k; i++) last[i] = row[k + i];
     return last;
+}
+
+INLINE void store_at(float *row, ptrdiff_t k, ptrdiff_t size, Vector value) {
+    if (__builtin_expect(k + LANES <= size, 1)) store(row + k, value, false);
+    else for (int lane = 0; lane < size - k; lane++) row[k + lane] = value[lane];
+}
+
+INLINE float top_of(const float *row, ptrdiff_t size) {
+    Vector tops = everywhere(-INFINITY);
+    for (ptrdiff_t k = 0; k < size; k += LANES) tops = larger(tops, logits_at(row, k, size));
+    return largest_lane(tops);
 }
 
 static TARGET void summarise_softmax(const void *arguments) {
     const Softmax s = *(const Softmax *)arguments;
 #pragma omp for nowait
     for (ptrdiff_t i = 0; i < s.rows; i++) {
-        const float *row = s.logits + i * s.size, coolness = 1 / s.temperature;
-        Vector tops = everywhere(-INFINITY);
-        for (ptrdiff_t k = 0; k < s.size; k += LANES) tops = larger(tops, logits_at(row, k, s.size));
-        const float top = largest_lane(tops);
-        /* Short sums go into doubles: a long sum in floats would drop the many unlikely tokens. */
+        const float *row = s.logits + i * s.size, coolness = 1 / s.temperature, top = top_of(row, s.size);
         double total = 0, moment = 0;
-        for (ptrdiff_t start = 0; start < s.size; start += 32 * LANES) {
+        for (ptrdiff_t start = 0; start < s.size; start += SHORT_SUM) {
             Vector weights = {0}, moments = {0};
-            for (ptrdiff_t k = start; k < min(start + 32 * LANES, s.size); k += LANES) {
+            for (ptrdiff_t k = start; k < min(start + SHORT_SUM, s.size); k += LANES) {
                 __builtin_prefetch(row + s.size + k, 0, 2);
                 const Vector shifted = (logits_at(row, k, s.size) - top) * coolness, weight = exponential(shifted);
                 weights += weight;
@@ -46,8 +55,41 @@ static TARGET void scale_softmax(const void *arguments) {
         const float top = s.summary[3 * i], factor = s.factors[i] * expf(-s.summary[3 * i + 1]);
         for (ptrdiff_t k = 0; k < s.size; k += LANES) {
             const Vector value = exponential((logits_at(row, k, s.size) - top) * coolness) * factor;
-            if (k + LANES <= s.size) store(s.out + i * s.size + k, value, false);
-            else for (int lane = 0; lane < s.size - k; lane++) s.out[i * s.size + k + lane] = value[lane];
+            store_at(s.out + i * s.size, k, s.size, value);
         }
     }
+}
+
+/* A row and its counterpart. The log of their probabilities' ratio is the gap of their shifted logits, but for a
+ * constant. Each of the two passes fetches one side's next row. */
+INLINE void diverge_row(Divergence d, float *own, const float *other, float *summary, bool is_reverse) {
+    const float coolness = 1 / d.temperature, own_top = top_of(own, d.size), other_top = top_of(other, d.size);
+    double own_total = 0, other_total = 0, moment = 0;
+    for (ptrdiff_t start = 0; start < d.size; start += SHORT_SUM) {
+        Vector own_weights = {0}, other_weights = {0}, moments = {0};
+        for (ptrdiff_t k = start; k < min(start + SHORT_SUM, d.size); k += LANES) {
+            __builtin_prefetch(own + d.size + k, 0, 2);
+            const Vector x = logits_at(own, k, d.size) - own_top, y = logits_at(other, k, d.size) - other_top;
+            const Vector p = exponential(x * coolness), q = exponential(y * coolness);
+            own_weights += p, other_weights += q, moments += (is_reverse ? p : q) * (x - y);
+        }
+        own_total += sum_lanes(own_weights), other_total += sum_lanes(other_weights), moment += sum_lanes(moments);
+    }
+    const float mean_gap = moment / (is_reverse ? own_total : other_total), ratio = own_total / other_total;
+    const float factor = coolness / own_total * (is_reverse ? coolness : 1);
+    for (ptrdiff_t k = 0; k < d.size; k += LANES) {
+        __builtin_prefetch(other + d.size + k, 0, 2);
+        const Vector x = logits_at(own, k, d.size) - own_top, y = logits_at(other, k, d.size) - other_top;
+        const Vector p = exponential(x * coolness);
+        store_at(own, k, d.size, factor * (is_reverse ? p * (x - y - mean_gap) : p - ratio * exponential(y * coolness)));
+    }
+    summary[0] = ((double)mean_gap * coolness - log(own_total / other_total)) * (is_reverse ? 1 : -1);
+    summary[1] = own_top, summary[2] = other_top, summary[3] = log(own_total), summary[4] = log(other_total);
+}
+
+static TARGET void diverge(const void *arguments) {
+    const Divergence d = *(const Divergence *)arguments;
+#pragma omp for nowait
+    for (ptrdiff_t i = 0; i < d.rows; i++)
+        diverge_row(d, d.logits + i * d.size, d.fixed + i * d.size, d.summary + 5 * i, d.is_reverse);
 }

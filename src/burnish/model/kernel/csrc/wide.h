@@ -44,8 +44,18 @@ typedef struct {
     float *out;           /* factor * probabilities */
 } Softmax;
 
+/* Each row's KL from the softmax of `fixed` to that of `logits`, or the reverse. */
 typedef struct {
-    Work *attend_decoding, *gate, *gate_backward, *kept_gate_backward, *summarise_softmax, *scale_softmax;
+    ptrdiff_t rows, size;
+    float *logits; /* They leave as the slopes of the KL. */
+    const float *fixed;
+    float temperature;
+    int is_reverse;
+    float *summary; /* [rows, 5]: the KL, the largest logit of each side, and the log of each one's sum of weights */
+} Divergence;
+
+typedef struct {
+    Work *attend_decoding, *gate, *gate_backward, *kept_gate_backward, *summarise_softmax, *scale_softmax, *diverge;
     /* Both return 0 if memory ran out. */
     int (*attend_tree)(TreeAttention t, int threads);
     int (*attend_tree_backward)(TreeAttention t, TreeGradients g, int threads);

@@ -7,6 +7,6 @@
 #include "tree_body.h"
 
 const Wide WIDE = {
-    attend_decoding, gate, gate_backward, kept_gate_backward, summarise_softmax, scale_softmax,
+    attend_decoding, gate, gate_backward, kept_gate_backward, summarise_softmax, scale_softmax, diverge,
     attend_tree, attend_tree_backward,
 };
