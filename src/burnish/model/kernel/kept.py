@@ -1,5 +1,7 @@
 """Rows that are put away in slots, and read back much later."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -35,9 +37,11 @@ class KeptRows:
         scalars = (torch.get_num_threads(), len(slots), self.size, scatter)
         cpu.run(self._copy, *scalars, rows.data_ptr(), self.memory.data_ptr(), slots.ctypes.data)
 
-    def among(self, fresh: Tensor, slots: Tensor, onto: Tensor | None) -> Tensor:
-        """Rounded rows from their slots, plus `onto`. Where a slot is negative, the row is `fresh[~slot]`."""
-        rows = fresh.new_empty(slots.shape[0], self.size)
-        tensors = self.memory, fresh if fresh.numel() else rows, slots, rows
-        cpu.call(cpu.native.recall_rows, rows.shape, *tensors, *(() if onto is None else (onto,)))
-        return rows
+
+def among(terms: Sequence[KeptRows], fresh: Tensor, slots: Tensor, onto: Tensor | None) -> Tensor:
+    """The sums of `onto` and one or two terms' rounded rows. For a negative slot it is `fresh[~slot]`."""
+    rows = fresh.new_empty(slots.shape[0], terms[0].size)
+    optional = [fresh, onto, terms[1].memory if len(terms) > 1 else None]
+    addresses = [0 if each is None else each.data_ptr() for each in optional]
+    cpu.call(cpu.native.recall_rows, (*rows.shape, *addresses), terms[0].memory, slots, rows)
+    return rows

@@ -33,9 +33,14 @@ class Passage:
     def fresh(self, rows: Tensor) -> Tensor:
         return rows.index_select(0, self.found.missing) if self.found else rows
 
-    def whole(self, layer: Linear, fresh: Tensor, onto: Tensor | None = None) -> Tensor:
-        """A row for every token: its `fresh` one, or the layer's kept output plus `onto`."""
-        return self.found.products[layer.weight].among(fresh, self._slots, onto) if self.found else fresh
+    def whole(self, layers: Sequence[Linear], fresh: Tensor, onto: Tensor | None = None) -> Tensor:
+        """A row for every token: its `fresh` one, or the sum of `onto` and these layers' kept outputs."""
+        if not (found := self.found):
+            return fresh
+        return kept.among([found.products[each.weight] for each in layers], fresh, self._slots, onto)
+
+    def each_whole(self, layers: Sequence[Linear], fresh: Sequence[Tensor]) -> list[Tensor]:
+        return [self.whole([layer], rows) for layer, rows in zip(layers, fresh, strict=True)]
 
     def gate_gradients(
         self, layers: Sequence[Linear], fresh: Sequence[Tensor], grad: Tensor
@@ -47,6 +52,18 @@ class Passage:
     @cached_property
     def places(self) -> Tensor:
         return torch.arange(len(self.spans), dtype=torch.int32, device="cpu")
+
+    @cached_property
+    def seen(self) -> "Passage":
+        """Of the tokens that the fresh ones see, themselves among them."""
+        if not (found := self.found):
+            return self
+        entries = self.fresh(self.spans)[:, 0].sort().values
+        before, until = (torch.searchsorted(entries, self.spans[:, side].contiguous()) for side in (0, 1))
+        places = (before < until).nonzero()[:, 0]
+        missing = torch.searchsorted(places, found.missing).int()
+        found = Found(found.products, found.slots[places.numpy()], missing)
+        return Passage(self.cos[places], self.sin[places], self.spans[places], found)
 
     @cached_property
     def fresh_places(self) -> Tensor:
@@ -74,7 +91,7 @@ class _Layer(torch.autograd.Function):
         middle, out, saved = _compute(layer, passage, x) if computes else (x[:0], x[:0], [x[:0]] * 6)
         ctx.save_for_backward(x, middle, *saved)
         ctx.layer, ctx.passage = layer, passage
-        return passage.whole(layer.down, out, passage.whole(layer.mixing, middle, x))
+        return passage.whole([layer.mixing, layer.down], out, x)
 
     @staticmethod
     @once_differentiable
@@ -85,11 +102,11 @@ class _Layer(torch.autograd.Function):
 
         inner, *grads = passage.gate_gradients(layer.feeding, gates, multiply(grad, layer.down.weight))
         back.add_to([layer.down], inner, [grad])
-        middle = passage.whole(layer.mixing, middle, x)
+        middle = passage.whole([layer.mixing], middle, x)
         back.through_branch(layer.feeding_norm, layer.feeding, middle, grads, grad)
 
         grad_attended = multiply(grad, layer.mixing.weight)
-        *raws, value = map(passage.whole, layer.aiming, (raw_query, raw_key, value))
+        *raws, value = passage.each_whole(layer.aiming, (raw_query, raw_key, value))
         if is_replayed:
             query, key = (_turned(layer, *each, *angles) for each in zip(layer.head_norms, raws, strict=True))
         attention = _attention(layer, passage, query, key, value, passage.places)
@@ -104,9 +121,9 @@ class _Layer(torch.autograd.Function):
 
 def _compute(layer: Parts, passage: Passage, x: Tensor) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
     """Of the fresh tokens: the stream after each branch, and what else the backward pass needs."""
-    rows, (query_norm, key_norm) = passage.fresh(x), layer.head_norms
+    rows, (query_norm, key_norm), passage = passage.fresh(x), layer.head_norms, passage.seen
     raws = _products(layer.aiming, fused.rms_norm(rows, *layer.aiming_norm))
-    raw_key, value = map(passage.whole, layer.aiming[1:], raws[1:])
+    raw_key, value = passage.each_whole(layer.aiming[1:], raws[1:])
     # Among recalled queries, the backward pass turns the fresh ones too.
     query = _turned(layer, query_norm, raws[0].clone() if passage.found else raws[0], *passage.fresh_angles)
     key = _turned(layer, key_norm, raw_key, passage.cos, passage.sin)

@@ -86,7 +86,7 @@ Work copy_rounded_rows;
 /* A pass's rows, of which some are kept and the others have just been computed. */
 typedef struct {
     ptrdiff_t count, size;
-    const Words *kept;
+    const Words *kept[2]; /* The second is added to the first, unless it is NULL. */
     const float *fresh;
     const int *slots;  /* in `kept`, or if negative, the complement of one in `fresh` */
     float *rows;       /* [count, size] */

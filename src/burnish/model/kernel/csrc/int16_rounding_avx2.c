@@ -133,14 +133,14 @@ INLINE void keep_row(Words *slot, const float *row, ptrdiff_t size) {
 }
 
 /* Slots are scattered, so it fetches the one `ahead`. */
-INLINE void recall_row(float *restrict row, const float *onto, const Words *slot, const Words *ahead, ptrdiff_t size) {
+INLINE void recall_row(float *row, const float *onto, const Words *slot, const Words *ahead, ptrdiff_t size) {
     const float *steps = steps_of_row(slot, size);
     prefetch(steps_of_row(ahead, size));
     const short *integers = (const short *)slot;
     for (ptrdiff_t start = 0; start < size; start += INT16_BLOCK) {
         const float step = *steps++;
         UNROLLED for (int line = 0; line < INT16_BLOCK / 32; line++) prefetch(ahead[start / 32 + line].of);
-        for (ptrdiff_t k = start, end = min(start + INT16_BLOCK, size); k < end; k++)
+        _Pragma("GCC ivdep") for (ptrdiff_t k = start, end = min(start + INT16_BLOCK, size); k < end; k++)
             row[k] = onto ? onto[k] + integers[k] * step : integers[k] * step;
     }
 }
@@ -162,12 +162,15 @@ TARGET void copy_rounded_rows(const void *arguments) {
 
 TARGET void recall_rows(const void *arguments) {
     const Recalling r = *(const Recalling *)arguments;
+    const ptrdiff_t words = row_words(r.size);
 #pragma omp for nowait
     for (ptrdiff_t i = 0; i < r.count; i++) {
         float *row = r.rows + i * r.size;
         const float *onto = r.onto ? r.onto + i * r.size : NULL;
         const ptrdiff_t slot = r.slots[i], ahead = r.slots[min(i + ROWS_AHEAD, r.count - 1)];
-        if (slot >= 0) recall_row(row, onto, r.kept + slot * row_words(r.size), r.kept + ahead * row_words(r.size), r.size);
-        else copy(row, 0, r.fresh + ~slot * r.size, 0, 1, r.size, false);
+        if (slot < 0) copy(row, 0, r.fresh + ~slot * r.size, 0, 1, r.size, false);
+        else
+            for (int term = 0; term < 2 && r.kept[term]; term++, onto = row)
+                recall_row(row, onto, r.kept[term] + slot * words, r.kept[term] + ahead * words, r.size);
     }
 }

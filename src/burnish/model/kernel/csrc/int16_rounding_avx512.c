@@ -17,23 +17,6 @@ INLINE Vector step_for(Vector squares, Vector largest) {
     return _mm512_max_ps(largest * (1 / LARGEST_INTEGER), _mm512_sqrt_ps(squares) * (1 / LARGEST_NORM));
 }
 
-/* Each round swaps one bit of the row's number with one of the lane's. */
-INLINE void transpose_square(Vector x[LANES]) {
-    Vector t[LANES];
-    UNROLLED for (int i = 0; i < LANES; i += 2)
-        t[i] = _mm512_unpacklo_ps(x[i], x[i + 1]), t[i + 1] = _mm512_unpackhi_ps(x[i], x[i + 1]);
-    UNROLLED for (int i = 0; i < LANES; i += 4)
-        UNROLLED for (int j = 0; j < 2; j++) {
-            x[i + 2 * j] = _mm512_shuffle_ps(t[i + j], t[i + j + 2], 0x44);
-            x[i + 2 * j + 1] = _mm512_shuffle_ps(t[i + j], t[i + j + 2], 0xEE);
-        }
-    UNROLLED for (int i = 0; i < LANES; i += 8)
-        UNROLLED for (int j = i; j < i + 4; j++)
-            t[j] = _mm512_shuffle_f32x4(x[j], x[j + 4], 0x88), t[j + 4] = _mm512_shuffle_f32x4(x[j], x[j + 4], 0xDD);
-    UNROLLED for (int j = 0; j < 8; j++)
-        x[j] = _mm512_shuffle_f32x4(t[j], t[j + 8], 0x88), x[j + 8] = _mm512_shuffle_f32x4(t[j], t[j + 8], 0xDD);
-}
-
 /* From each line's partial sums and maxima to the lines' steps. */
 INLINE Vector steps_of(Vector squares[LANES], Vector largest[LANES]) {
     transpose_square(squares), transpose_square(largest);

@@ -106,7 +106,13 @@ static int address(PyObject *number, void *pointer) {
     return 0;
 }
 
+static int address_or_null(PyObject *number, void *pointer) {
+    *(void **)pointer = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
 #define AT(pointer) address, &(pointer)
+#define IF_ANY(pointer) address_or_null, &(pointer)
 #define BINDING(name) static PyObject *bound_##name(PyObject *module, PyObject *args)
 #define READ(format, ...) \
     int threads;          \
@@ -227,8 +233,9 @@ BINDING(copy_rows) { return keep(copy_rows, args); }
 BINDING(copy_rounded_rows) { return keep(copy_rounded_rows, args); }
 
 BINDING(recall_rows) {
-    Recalling r = {.onto = NULL};
-    READ("nnO&O&O&O&|O&", &r.count, &r.size, AT(r.kept), AT(r.fresh), AT(r.slots), AT(r.rows), AT(r.onto));
+    Recalling r;
+    READ("nnO&O&O&O&O&O&", &r.count, &r.size, IF_ANY(r.fresh), IF_ANY(r.onto), IF_ANY(r.kept[1]), AT(r.kept[0]),
+         AT(r.slots), AT(r.rows));
     return perform(&(Call){recall_rows, {.recalling = r}}, threads, r.count * r.size);
 }
 

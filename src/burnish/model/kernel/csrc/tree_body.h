@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     const TreeAttention *t;
     ptrdiff_t head, first, count, columns;
-    int enters[TILE], positions[TILE];
+    int enters[TILE], positions[TILE], earliest; /* the least of `enters` */
     Keys chunk;
     Integers seen[CHUNK][TILE / LANES];
     float *query, *grad, *mixed, *grad_query; /* [columns, size] */
@@ -53,6 +53,7 @@ INLINE void open_tile(Tile *w, const TreeAttention *t, ptrdiff_t head, ptrdiff_t
     for (ptrdiff_t i = 0; i < TILE; i++) {
         const int *span = span_of_query(t, first + min(i, w->count - 1));
         w->enters[i] = span[0], w->positions[i] = span[2];
+        w->earliest = i ? min(w->earliest, span[0]) : span[0];
     }
     w->query = carve(&scratch, area), w->grad = carve(&scratch, area);
     w->mixed = carve(&scratch, area), w->grad_query = carve(&scratch, area);
@@ -79,7 +80,17 @@ INLINE void read_tile(const Tile *w, float *rows, float *columns, const float *f
         for (ptrdiff_t k = 0; k < size; k += LANES)
             store(rows + c * size + k, c % TILE < w->count ? load(row + k) * factor : (Vector){0}, false);
     }
+#if LANES == 16
+    for (ptrdiff_t c = 0; c < w->columns; c += LANES)
+        for (ptrdiff_t k = 0; k < size; k += LANES) {
+            Vector square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) square[i] = load(rows + (c + i) * size + k);
+            transpose_square(square);
+            UNROLLED for (int i = 0; i < LANES; i++) store(columns + (k + i) * w->columns + c, square[i], false);
+        }
+#else
     transpose(columns, w->columns, rows, size, w->columns, size, false);
+#endif
 }
 
 INLINE void write_tile(const Tile *w, float *to, const float *rows, float factor) {
@@ -101,6 +112,7 @@ INLINE bool next_chunk(Tile *w) {
     const TreeAttention *t = w->t;
     const ptrdiff_t end = t->places[w->first + w->count - 1] + 1;
     ptrdiff_t first = w->chunk.first + w->chunk.count, held = 0;
+    while (first < end && t->spans[3 * first + 1] <= w->earliest) first++; /* Most are of other branches. */
     for (ptrdiff_t key = first; key < min(end, first + CHUNK) && key - first - held <= LONGEST_GAP; key++) {
         const int *span = t->spans + 3 * key;
         Integers any = {0};
@@ -279,24 +291,31 @@ static TARGET int attend_tree_backward(TreeAttention t, TreeGradients g, int thr
     const ptrdiff_t floats = scratch_floats(&t, t.keys), area = t.keys * t.key_heads * t.size;
     float *scratch = aligned_alloc(64, (threads * floats + 2 * (g.shares - 1) * area) * sizeof(float));
     if (!scratch) return 0;
-    float *const later_sums = scratch + threads * floats; /* [shares - 1, 2, area]. The first share's are g's own. */
+    float *const other_sums = scratch + threads * floats; /* [shares - 1, 2, area]. The last share's are g's own. */
+    ptrdiff_t starts[g.shares + 1], reaches[g.shares]; /* A share adds to no key after its last query's. */
+    for (ptrdiff_t share = 0; share <= g.shares; share++) starts[share] = start_of_share(&t, share, g.shares);
+    for (ptrdiff_t share = 0; share < g.shares; share++) {
+        const ptrdiff_t end = starts[share + 1];
+        reaches[share] = end < t.queries ? t.places[end] * t.key_heads * t.size : area;
+    }
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for collapse(2) schedule(static)
         for (ptrdiff_t share = 0; share < g.shares; share++)
             for (ptrdiff_t head = 0; head < t.key_heads; head++) {
                 TreeGradients own = g;
-                if (share) own.key = later_sums + 2 * (share - 1) * area, own.value = own.key + area;
-                for (ptrdiff_t at = head * t.size; at < area; at += t.key_heads * t.size)
+                if (share + 1 < g.shares) own.key = other_sums + 2 * share * area, own.value = own.key + area;
+                for (ptrdiff_t at = head * t.size; at < reaches[share]; at += t.key_heads * t.size)
                     memset(own.key + at, 0, t.size * sizeof(float)), memset(own.value + at, 0, t.size * sizeof(float));
-                const ptrdiff_t end = start_of_share(&t, share + 1, g.shares);
-                for (ptrdiff_t first = start_of_share(&t, share, g.shares); first < end; first += TILE)
+                for (ptrdiff_t first = starts[share]; first < starts[share + 1]; first += TILE)
                     backward_tile(&t, own, head, first, scratch + omp_get_thread_num() * floats);
             }
-#pragma omp for schedule(static) nowait
-        for (ptrdiff_t at = 0; at < area; at += LANES)
-            for (const float *sums = later_sums; sums < later_sums + 2 * (g.shares - 1) * area; sums += 2 * area)
+        for (ptrdiff_t share = 0; share + 1 < g.shares; share++) {
+            const float *sums = other_sums + 2 * share * area;
+#pragma omp for schedule(static)
+            for (ptrdiff_t at = 0; at < reaches[share]; at += LANES)
                 store(g.key + at, load(sums + at), true), store(g.value + at, load(sums + area + at), true);
+        }
     }
     free(scratch);
     return 1;

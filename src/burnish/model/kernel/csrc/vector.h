@@ -53,6 +53,25 @@ INLINE void transpose_8x4(float *to, ptrdiff_t to_stride, const float *from, ptr
     }
 }
 
+#if LANES == 16
+/* Each round swaps one bit of the row's number with one of the lane's. */
+INLINE void transpose_square(Vector x[LANES]) {
+    Vector t[LANES];
+    UNROLLED for (int i = 0; i < LANES; i += 2)
+        t[i] = _mm512_unpacklo_ps(x[i], x[i + 1]), t[i + 1] = _mm512_unpackhi_ps(x[i], x[i + 1]);
+    UNROLLED for (int i = 0; i < LANES; i += 4)
+        UNROLLED for (int j = 0; j < 2; j++) {
+            x[i + 2 * j] = _mm512_shuffle_ps(t[i + j], t[i + j + 2], 0x44);
+            x[i + 2 * j + 1] = _mm512_shuffle_ps(t[i + j], t[i + j + 2], 0xEE);
+        }
+    UNROLLED for (int i = 0; i < LANES; i += 8)
+        UNROLLED for (int j = i; j < i + 4; j++)
+            t[j] = _mm512_shuffle_f32x4(x[j], x[j + 4], 0x88), t[j + 4] = _mm512_shuffle_f32x4(x[j], x[j + 4], 0xDD);
+    UNROLLED for (int j = 0; j < 8; j++)
+        x[j] = _mm512_shuffle_f32x4(t[j], t[j + 8], 0x88), x[j + 8] = _mm512_shuffle_f32x4(t[j], t[j + 8], 0xDD);
+}
+#endif
+
 /* to[j][i] = from[i][j], or +=, where `from` is [rows, columns]. */
 INLINE void transpose(float *restrict to, ptrdiff_t to_stride, const float *restrict from, ptrdiff_t from_stride,
                       ptrdiff_t rows, ptrdiff_t columns, bool add) {
