@@ -18,6 +18,7 @@ from burnish.model.kernel import (
     compact,
     cpu,
     fused,
+    kl_leaving_slopes,
     softmax_kl,
     token_logps,
 )
@@ -117,12 +118,34 @@ def test_the_kl_of_two_softmaxes(vocabulary, temperature, is_reverse, native, mo
     assert actual[4] == 0 and not logits.grad[4].any()
 
 
+@pytest.mark.parametrize("lanes", sorted({8, cpu.lanes}))
+@pytest.mark.parametrize("is_reverse", [True, False])
+@pytest.mark.parametrize(("vocabulary", "temperature"), [(2, 1.0), (259, 0.3), (512, 1.0), (50257, 1.25)])
+def test_a_kl_that_leaves_its_slopes(vocabulary, temperature, is_reverse, lanes, monkeypatch):
+    monkeypatch.setattr(cpu, "lanes", lanes)
+    torch.manual_seed(0)
+    logits, fixed = 3 * torch.randn(5, vocabulary) - 20, 3 * torch.randn(5, vocabulary) + 10
+    fixed[3], fixed[4], tokens = logits[3] + 0.1 * fixed[3], logits[4], torch.randint(vocabulary, (5,))
+    exact = logits.double().requires_grad_()
+    own, other = ((each / temperature).log_softmax(-1) for each in (exact, fixed.double()))
+    p, q = (own, other) if is_reverse else (other, own)
+    expected = torch.stack([(p.exp() * (p - q)).sum(-1), own[range(5), tokens], other[range(5), tokens]], 1)
+    expected[:, 0].sum().backward()
+    actual = kl_leaving_slopes(logits, fixed, tokens, temperature, is_reverse=is_reverse)
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(logits, exact.grad.float(), rtol=1e-4, atol=1e-5)
+    assert actual[4, 0] == 0 and not logits[4].any()
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("place", [0, 9, 18])
 def test_a_logit_that_is_not_finite_spoils_its_row_alone(bad, place):
     logits = torch.zeros(2, 19)
     logits[0, place] = bad
     assert token_logps(logits, torch.tensor([3, 3])).isnan().tolist() == [True, False]
+    for sides in ((logits.clone(), torch.zeros(2, 19)), (torch.zeros(2, 19), logits)):
+        kl = kl_leaving_slopes(*sides, torch.tensor([3, 3]), 1.0, is_reverse=True)[:, 0]
+        assert kl.isnan().tolist() == [True, False]
 
 
 @given(

@@ -11,8 +11,10 @@ from torch import nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from burnish.model.head import Head
 from burnish.model.kernel import accelerate, cpu, int16, linear, matmul
-from burnish.model.kernel.kept import KeptRows
+from burnish.model.kernel.kept import KeptRows, among
+from burnish.model.kernel.products import multiply_each
 
 pytestmark = pytest.mark.skipif(not cpu.lanes, reason="no kernel on this machine")
 
@@ -107,6 +109,20 @@ def test_a_sum_of_products_does_not_depend_on_the_threads(rows, columns, layout,
         assert torch.equal(matmul(a, b, start.clone()), expected)
 
 
+@pytest.mark.parametrize("rows", [[130], [24, 700], [576, 192, 192], [25, 31, 29], [200, 8]], ids=str)
+@pytest.mark.parametrize(("depth", "columns"), [(130, 128), (1600, 700), (40, 200)])
+def test_products_that_share_an_operand_give_the_bits_that_each_does_alone(rows, depth, columns, threads):
+    torch.manual_seed(0)
+    b = matrix(depth, columns)
+    products = [(matrix(n, depth, "columns"), matrix(n, columns), bool(i % 2)) for i, n in enumerate(rows)]
+    expected = [matmul(a, b, out.clone(), adds=adds) for a, out, adds in products]
+    for count in (1, 2, 3, 12):
+        threads(count)
+        copies = [(a, out.clone(), adds) for a, out, adds in products]
+        multiply_each(copies, b)
+        torch.testing.assert_close([out for _, out, _ in copies], expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("layout", ["rows", "columns"])
 @pytest.mark.parametrize("size", [1e-15, 1, 1e15])
 def test_no_sum_overflows_where_lines_are_parallel(lanes, layout, size):
@@ -159,6 +175,19 @@ def test_a_kept_copy_follows_its_weight_at_the_same_address():
     assert len(addresses) == 1
 
 
+@torch.no_grad()
+def test_a_fixed_head_is_rounded_once_and_gives_the_same_bits():
+    layer, states = nn.Linear(128, 300), matrix(200, 128)
+    head, expected = Head(layer), Head(layer).logits(states)
+    head.fix()
+    with patch.object(int16, "_round", wraps=int16._round) as rounding:
+        assert torch.equal(head.logits(states), expected)
+        assert torch.equal(head.reduce(states, lambda logits, _: logits), expected)
+        with int16.multiplying(False):
+            assert error(head.logits(states), layer(states).double()) < 1e-6
+    assert rounding.call_count == 1
+
+
 def test_a_layer_s_gradients_are_rounded_too_and_a_narrow_layer_is_not():
     torch.manual_seed(0)
     for columns, least, most in [(140, 3e-5, 2e-4), (16, 0, 1e-6)]:
@@ -182,3 +211,22 @@ def test_kept_rows_come_back_within_half_a_step(size):
     kept.copy(back, np.array([2, -1, 1, 0], np.int32), scatter=False)
     rows[1] = 0
     assert ((back - rows).abs() <= rows.abs().amax(1, keepdim=True) / 32767 * 0.51).all()
+
+
+@given(st.sampled_from([16, 208, 3088]), st.sampled_from([1, 2]), st.booleans(), st.sampled_from([0, 0.3, 1]))
+def test_kept_rows_are_summed_among_fresh_ones(size, count, has_base, fresh_share):
+    torch.manual_seed(0)
+    rows, slots, is_fresh = (
+        torch.randn(count, 40, size),
+        torch.randperm(40).int(),
+        torch.rand(40) < fresh_share,
+    )
+    terms = [KeptRows(40, size, in_int16=True) for _ in rows]
+    for term, each in zip(terms, rows, strict=True):
+        term.copy(each, slots.numpy(), scatter=True)
+    onto, fresh = matrix(40, size) if has_base else None, torch.randn(int(is_fresh.sum()), size)
+    expected = rows.sum(0) + (onto if has_base else 0)
+    expected[is_fresh], slots[is_fresh] = fresh, ~torch.arange(len(fresh)).int()
+    actual = among(terms, fresh, slots, onto)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=3e-4)
+    assert torch.equal(actual[is_fresh], fresh)

@@ -138,7 +138,9 @@ def _reduce(reduction: Reduction, products: Tensor, start: int, grad_of: Reducti
     results = []
     for piece in products.split(CPU_PIECE_TOKENS if products.is_cpu else len(products)):
         tokens, start = slice(start, start + len(piece)), start + len(piece)
-        faster = reduction.leaving_slopes if grad_of is _first_only and isinstance(reduction, Sloped) else None
+        faster = (
+            reduction.leaving_slopes if grad_of is _first_only and isinstance(reduction, Sloped) else None
+        )
         if faster and (result := faster(piece, tokens)) is not None:
             results.append(result)
             continue

@@ -128,6 +128,7 @@ class Footprint:
             "weights": weights / self.shards,
             "optimiser": 8 * self._trainable / self.shards,
             "frozen models": sum(map(self._frozen_bytes, frozen))
+            + sum(2 * each.vocabulary * each.width for each in self.frozen if self.in_int16)  # Rounded heads.
             + (4 * self._trainable if self.moves_reference else 0)
             + sum(4 * e.parameters - (4 - self.number_bytes) * e.in_layers for e in self.rewards),
             "rounded copy": self._rounded_copy,

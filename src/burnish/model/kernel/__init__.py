@@ -5,7 +5,13 @@ from burnish.model.kernel.cpu import kernel_name
 from burnish.model.kernel.decoding import attend_decoding, takes_decoding
 from burnish.model.kernel.layers import accelerate, compact
 from burnish.model.kernel.products import Projecting, linear, matmul, project
-from burnish.model.kernel.softmax import Softmax, kl_leaving_slopes, logps_leaving_slopes, softmax_kl, token_logps
+from burnish.model.kernel.softmax import (
+    Softmax,
+    kl_leaving_slopes,
+    logps_leaving_slopes,
+    softmax_kl,
+    token_logps,
+)
 from burnish.model.kernel.tape import Tape
 from burnish.model.kernel.tree import attend_tree, spans_of, takes_tree
 

@@ -1,6 +1,5 @@
 """Which models are plain stacks, and the tensors of their layers."""
 
-from itertools import starmap
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
@@ -25,17 +24,15 @@ def is_plain(body: Any) -> bool:
 
 def is_bare(body: Any) -> bool:
     """Whether all of a plain body's layers train, and no part of them must be called, as an adapter must."""
-    return not _is_altered(body) and _is_bare("layers", body.layers)
-
-
-def _is_bare(name: str, module: Any) -> bool:
-    """Every pass asks, and `named_modules` would take twice as long."""
-    if _is_altered(module) or (name.endswith("_proj") and type(module) is not layers.Linear):
-        return False
-    for weight in module._parameters.values():
-        if weight is not None and not (weight.requires_grad and cpu.is_plain(weight) and weight.is_contiguous()):
+    for name, module in body.layers.named_modules():
+        if _is_altered(module) or (name.endswith("_proj") and type(module) is not layers.Linear):
             return False
-    return all(starmap(_is_bare, module._modules.items()))
+        for weight in module._parameters.values():
+            if weight is not None and not (
+                weight.requires_grad and cpu.is_plain(weight) and weight.is_contiguous()
+            ):
+                return False
+    return not _is_altered(body)
 
 
 def _is_altered(module: nn.Module) -> bool:
@@ -98,8 +95,8 @@ class Parts(NamedTuple):
         return [*norms, *(each for layer in self.linear for each in layer if each is not None)]
 
 
-def _linear(layer: Any) -> Linear:
-    return Linear(layer._parameters["weight"], layer._parameters["bias"])
+def _linear(layer: nn.Linear) -> Linear:
+    return Linear(layer.weight, layer.bias)
 
 
 def _norm(layer: Any) -> Norm:

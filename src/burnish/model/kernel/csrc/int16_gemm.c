@@ -70,7 +70,8 @@ static TARGET void sweep(Strips by, Product slab, Side swept, Product then) {
     const ptrdiff_t lines = count_of(slab, swept), width = even_part(lines, SWEPT_LINES);
     for (ptrdiff_t first = 0; first < lines; first += width) {
         const Product strip = cut(slab, swept, first, width);
-        const Product next = first + width < lines ? cut(slab, swept, first + width, width) : cut(then, swept, 0, width);
+        const bool is_last = first + width >= lines;
+        const Product next = is_last ? cut(then, swept, 0, width) : cut(slab, swept, first + width, width);
         Upcoming upcoming = fetching(next, swept, strip);
         Words rounded[SWEPT_LINES / INT16_PANEL * SLAB_WORDS];
         by.round(rounded, lines_of(strip, swept), count_of(strip, swept), slab.depth);

@@ -7,12 +7,19 @@
 
 enum { SHORT_SUM = 32 * LANES }; /* These go into doubles: a long sum in floats would drop the many unlikely tokens. */
 
-/* A row's vector at `k`. Past the row's end it holds logits that have no weight, and whose differences are finite. */
-INLINE Vector logits_at(const float *row, ptrdiff_t k, ptrdiff_t size) {
+/* A row's vector at `k`. Past the row's end it holds `padding`. */
+INLINE Vector padded_at(const float *row, ptrdiff_t k, ptrdiff_t size, float padding) {
     if (__builtin_expect(k + LANES <= size, 1)) return load(row + k);
-    Vector last = everywhere(-1e30f);
+    Vector last = everywhere(padding);
     for (int i = 0; i < size - k; i++) last[i] = row[k + i];
     return last;
+}
+
+INLINE Vector logits_at(const float *row, ptrdiff_t k, ptrdiff_t size) { return padded_at(row, k, size, -INFINITY); }
+
+/* Less the row's `top`. The padding has no weight, and is finite so that its gap to another row's is a number. */
+INLINE Vector shifted_at(const float *row, ptrdiff_t k, ptrdiff_t size, float top) {
+    return padded_at(row, k, size, -1e30f) - top;
 }
 
 INLINE void store_at(float *row, ptrdiff_t k, ptrdiff_t size, Vector value) {
@@ -69,7 +76,7 @@ INLINE void diverge_row(Divergence d, float *own, const float *other, float *sum
         Vector own_weights = {0}, other_weights = {0}, moments = {0};
         for (ptrdiff_t k = start; k < min(start + SHORT_SUM, d.size); k += LANES) {
             __builtin_prefetch(own + d.size + k, 0, 2);
-            const Vector x = logits_at(own, k, d.size) - own_top, y = logits_at(other, k, d.size) - other_top;
+            const Vector x = shifted_at(own, k, d.size, own_top), y = shifted_at(other, k, d.size, other_top);
             const Vector p = exponential(x * coolness), q = exponential(y * coolness);
             own_weights += p, other_weights += q, moments += (is_reverse ? p : q) * (x - y);
         }
@@ -79,9 +86,10 @@ INLINE void diverge_row(Divergence d, float *own, const float *other, float *sum
     const float factor = coolness / own_total * (is_reverse ? coolness : 1);
     for (ptrdiff_t k = 0; k < d.size; k += LANES) {
         __builtin_prefetch(other + d.size + k, 0, 2);
-        const Vector x = logits_at(own, k, d.size) - own_top, y = logits_at(other, k, d.size) - other_top;
+        const Vector x = shifted_at(own, k, d.size, own_top), y = shifted_at(other, k, d.size, other_top);
         const Vector p = exponential(x * coolness);
-        store_at(own, k, d.size, factor * (is_reverse ? p * (x - y - mean_gap) : p - ratio * exponential(y * coolness)));
+        const Vector slope = is_reverse ? p * (x - y - mean_gap) : p - ratio * exponential(y * coolness);
+        store_at(own, k, d.size, factor * slope);
     }
     summary[0] = ((double)mean_gap * coolness - log(own_total / other_total)) * (is_reverse ? 1 : -1);
     summary[1] = own_top, summary[2] = other_top, summary[3] = log(own_total), summary[4] = log(other_total);

@@ -292,7 +292,7 @@ static TARGET int attend_tree_backward(TreeAttention t, TreeGradients g, int thr
     float *scratch = aligned_alloc(64, (threads * floats + 2 * (g.shares - 1) * area) * sizeof(float));
     if (!scratch) return 0;
     float *const other_sums = scratch + threads * floats; /* [shares - 1, 2, area]. The last share's are g's own. */
-    ptrdiff_t starts[g.shares + 1], reaches[g.shares]; /* A share adds to no key after its last query's. */
+    ptrdiff_t starts[g.shares + 1], reaches[g.shares]; /* A share adds to no key past its queries. */
     for (ptrdiff_t share = 0; share <= g.shares; share++) starts[share] = start_of_share(&t, share, g.shares);
     for (ptrdiff_t share = 0; share < g.shares; share++) {
         const ptrdiff_t end = starts[share + 1];
