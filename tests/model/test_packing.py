@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 from hypothesis import given, strategies as st
 
 from burnish.groups import Completion, Group, completions_of
@@ -31,6 +33,20 @@ def test_the_system_prompt_is_laid_out_once_a_batch_and_each_prompt_once_a_group
     assert tree.ids == [*system, 5, 6, 10, 7, 8, 13]
     assert tree.positions == [0, 1, 2, 3, 4, 5, 6, 4, 5, 6]
     assert places == [5, 6, 5, 8, 9]
+
+
+@given(groups, st.booleans())
+def test_each_distinct_prefix_is_laid_out_once_whatever_its_group(groups, whole):
+    texts = [g.prompt + each.ids[: None if whole else -1] for g in groups for each in g.completions]
+    tree, _, ends = lay_out(groups, whole)
+    assert len(tree.ids) == len({tuple(text[: end + 1]) for text in texts for end in range(len(text))})
+    assert [(tree.ids[end], tree.positions[end] + 1) for end in ends] == [(t[-1], len(t)) for t in texts]
+
+
+@given(groups, st.integers(14, 60))
+def test_a_micro_batch_ends_only_where_the_next_group_would_not_fit(groups, budget):
+    for batch, following in pairwise(micro_batches(groups, budget, whole_groups=True, padded=False)):
+        assert len(lay_out([*batch, following[0]])[0].ids) > budget
 
 
 @given(groups)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ class _Chunked(torch.autograd.Function):
         for part in chunks(states, len(weight)):
             products = _products(part, states, weight, bias, recall)
             # One pass gives the first value and its slope, which the backward pass need only scale.
-            keep = min(part.stop, len(states)) * len(weight) <= kept
+            keep = part.stop * len(weight) <= kept
             results += _reduce(reduction, products, part.start, _first_only if keep else None)
             if keep:
                 ctx.slopes[part.start] = products
@@ -169,4 +170,7 @@ def chunks(states: Tensor, vocabulary: int) -> list[slice]:
     logits = CPU_CHUNK_LOGITS if states.device.type == "cpu" else DEVICE_CHUNK_LOGITS
     # Under 128 tokens a chunk, reading the weights would cost more than multiplying by them.
     size = max(128, logits // vocabulary // 64 * 64)
-    return [slice(start, start + size) for start in range(0, len(states), size)]
+    bounds = [*range(0, len(states), size), len(states)]
+    if len(bounds) > 2 and bounds[-1] - bounds[-2] < size // 4:
+        bounds[-2] -= size // 4  # So the last is not too short either.
+    return [slice(*each) for each in pairwise(bounds)]

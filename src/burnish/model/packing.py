@@ -1,78 +1,73 @@
 """Splits groups into micro-batches under a token budget, and lays each out with its prefixes shared."""
 
-import functools
-import itertools
-from collections.abc import Iterator
+import bisect
 
 from burnish.data.chat.targets import shared_length
-from burnish.groups import Group
-from burnish.model.tree import Path, Tree
+from burnish.groups import Group, completions_of
+from burnish.model.tree import Tree
 
 
 def lay_out(groups: list[Group], whole: bool = False) -> tuple[Tree, list[int], list[int]]:
     """A tree of the groups, the place whose output predicts each trainable token, and each branch's last.
 
-    A completion's last token predicts nothing, and is there only if the completions are to be `whole`.
+    Texts share all the tokens with which they start alike, whatever their groups. A completion's last token
+    predicts nothing, and is there only if the completions are to be `whole`.
     """
-    tree, places, ends, end = Tree(), [], [], None if whole else -1
-    shared = shared_length(*(group.prompt[:-1] for group in groups))
-    trunk = tree.grow(tree.root, groups[0].prompt[:shared])
-    for group in groups:
-        prompt = tree.grow(trunk, group.prompt[shared:-1])
-        # A branch starts with the prompt's last token, so that its places and targets match one to one.
-        branches = [[group.prompt[-1], *completion.ids[:end]] for completion in group.completions]
-        for completion, path in zip(group.completions, _grow_branches(tree, prompt, branches), strict=True):
-            places += [path[len(prompt) + place] for place in completion.scored]
-            ends.append(path[-1])
-    return tree, places, ends
-
-
-def _grow_branches(tree: Tree, prompt: Path, branches: list[list[int]]) -> list[Path]:
-    """Branches that start alike share those tokens too. In sorted order, each shares most with the last."""
-    path, paths = prompt, {}
-    for last, branch in itertools.pairwise([[], *sorted(branches)]):
-        shared = shared_length(last, branch)
-        path = paths[tuple(branch)] = tree.grow(path[: len(prompt) + shared], branch[shared:])
-    return [paths[tuple(branch)] for branch in branches]
-
-
-def _branch_tokens(group: Group) -> int:
-    """Those that the group's branches take in a tree."""
-    branches = sorted([group.prompt[-1], *completion.ids[:-1]] for completion in group.completions)
-    return sum(len(each) - shared_length(last, each) for last, each in itertools.pairwise([[], *branches]))
+    pairs = [(group.prompt, completion) for group in groups for completion in group.completions]
+    texts = [[*prompt, *completion.ids[: None if whole else -1]] for prompt, completion in pairs]
+    tree, paths = Tree(), {}
+    last, path = list[int](), tree.root
+    # In sorted order, each text shares most with the one before.
+    for index, text in sorted(enumerate(texts), key=lambda each: each[1]):
+        shared, last = shared_length(last, text), text
+        path = paths[index] = tree.grow(path[:shared], text[shared:])
+    places = [
+        paths[index][len(prompt) - 1 + place]
+        for index, (prompt, completion) in enumerate(pairs)
+        for place in completion.scored
+    ]
+    return tree, places, [paths[index][-1] for index in range(len(texts))]
 
 
 def micro_batches(groups: list[Group], budget: int, *, whole_groups: bool, padded: bool) -> list[list[Group]]:
     """Fill micro-batches in order. What cannot be split and is over the budget goes alone."""
-    if not groups:
-        return []
-    shared = shared_length(*(group.prompt[:-1] for group in groups))
-
-    branch_tokens = functools.cache(_branch_tokens)
-
-    def cost(batch: list[Group]) -> int:
-        if padded:
-            lengths = [len(group.prompt) + len(each.ids) for group in batch for each in group.completions]
-            return max(lengths) * len(lengths)
-        return shared + sum(len(group.prompt) - 1 - shared + branch_tokens(group) for group in batch)
-
-    def pieces(group: Group) -> Iterator[Group]:
+    pieces = []
+    for group in (each for each in groups if each.completions):
         # Every piece computes the prompt again, so a long one gets as many tokens of branches. Activation
         # checkpointing then keeps the memory to the budget.
-        piece, limit = group.keeping([]), budget if padded else max(budget, 2 * len(group.prompt))
-        for completion in group.completions:
-            longer = group.keeping([*piece.completions, completion])
-            if piece.completions and not whole_groups and cost([longer]) > limit:
-                yield piece
-                longer = group.keeping([completion])
-            piece = longer
-        if piece.completions:
-            yield piece
+        limit = budget if padded else max(budget, 2 * len(group.prompt))
+        singles = [group.keeping([each]) for each in group.completions]
+        parts = [singles] if whole_groups else _filled(singles, limit, padded)
+        pieces += [group.keeping(completions_of(part)) for part in parts]
+    return _filled(pieces, budget, padded)
 
-    batches: list[list[Group]] = []
-    for piece in (piece for group in groups for piece in pieces(group)):
-        if batches and cost([*batches[-1], piece]) <= budget:
-            batches[-1].append(piece)
-        else:
-            batches.append([piece])
-    return batches
+
+def _filled(groups: list[Group], limit: int, padded: bool) -> list[list[Group]]:
+    parts: list[list[Group]] = []
+    load = _Load(padded)
+    for group in groups:
+        if not parts or load.add(group) > limit:
+            parts.append([])
+            (load := _Load(padded)).add(group)
+        parts[-1].append(group)
+    return parts
+
+
+class _Load:
+    """Counts the tokens of a pass as groups join it."""
+
+    def __init__(self, padded: bool) -> None:
+        self._padded, self._longest, self._in_tree = padded, 0, 0
+        self._sorted_texts: list[list[int]] = []
+
+    def add(self, group: Group) -> int:
+        """Returns how many there are now."""
+        texts = self._sorted_texts
+        for completion in group.completions:
+            text = [*group.prompt, *completion.ids[:-1]]
+            place = bisect.bisect(texts, text)
+            neighbours = texts[max(place - 1, 0) : place + 1]
+            self._in_tree += len(text) - max((shared_length(text, each) for each in neighbours), default=0)
+            self._longest = max(self._longest, len(group.prompt) + len(completion.ids))
+            texts.insert(place, text)
+        return self._longest * len(texts) if self._padded else self._in_tree
