@@ -52,3 +52,10 @@ def test_logits_that_are_read_ahead_are_those_asked_for_in_any_order():
     in_order = [(start, start + 50) for start in range(0, len(states), 50)]
     for start, stop in [*in_order, *torch.randint(len(states), (40, 2)).sort().values.tolist()]:
         torch.testing.assert_close(logits(slice(start, stop)), layer(states[start:stop]))
+
+
+@pytest.mark.parametrize("tokens", [1, 640, 641, 799, 800, 1281])
+def test_chunks_cover_the_tokens_once_and_none_is_much_shorter_than_the_others(tokens):
+    parts = [range(tokens)[each] for each in chunked.chunks(torch.empty(tokens, 0), 49152)]
+    assert [place for part in parts for place in part] == list(range(tokens))
+    assert min(160, tokens) <= min(map(len, parts)) <= max(map(len, parts)) <= 640

@@ -157,6 +157,38 @@ def test_a_replayed_pass_has_that_gradient(kind, budget_bytes, passages):
     assert min(missing) == 0 or budget_bytes < 1e8
 
 
+def rounded_already(model, groups, monkeypatch):
+    """Whether each product of a forward pass, the head's last, was given a weight that is rounded already."""
+    found, look_up = [], int16.address_of_rounded
+    with monkeypatch.context() as patch:
+        patch.setattr(int16, "address_of_rounded", lambda each: found.append(look_up(each)) or found[-1])
+        logps = train(model, groups)
+    return [bool(each) for each in found], logps
+
+
+def test_fresh_tokens_take_the_samplers_rounded_layers_and_no_bit_changes(monkeypatch):
+    results = []
+    for shares in (True, False):
+        model, groups = sampled(module_of())
+        if not shares:
+            model.rounded = int16.RoundedWeights()
+        (*of_layers, of_head), logps = rounded_already(model, groups, monkeypatch)
+        assert set(of_layers) == {shares} and not of_head
+        results.append((logps, gradients(model.module)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_announced", [True, False])
+def test_once_a_weight_has_changed_training_rounds_its_own(is_announced, monkeypatch):
+    model, groups = sampled(module_of())
+    weight = model.module.model.layers[1].mlp.up_proj.weight
+    if is_announced:
+        model.replay.forget()
+    (weight.data if is_announced else weight.detach()).mul_(2)  # torch does not count a change of `.data`.
+    found, _ = rounded_already(model, groups, monkeypatch)
+    assert set(found) == {False}
+
+
 @pytest.mark.parametrize("is_replayed", [True, False])
 def test_layers_that_run_again_change_no_bit(is_replayed, passages):
     results, runs = [], []

@@ -7,7 +7,7 @@ from hypothesis import given, strategies as st
 
 from burnish.groups import Batch
 from burnish.model import tree
-from burnish.model.kernel import attend_tree, cpu, spans_of
+from burnish.model.kernel import attend_tree, cpu, int16, spans_of
 from burnish.model.kernel.tree import Attention
 from burnish.model.language_model import LanguageModel
 
@@ -85,6 +85,62 @@ def test_any_tokens_may_be_the_queries_and_the_backward_pass_gives_the_result(
     of_query, *others = torch.autograd.grad(expected, exact, grad[places].double())
     wanted = [of_query[places], *others, expected, expected]
     torch.testing.assert_close(got, wanted, rtol=0, atol=2e-5, check_dtype=False)
+
+
+def gradients_in_int16(attention, grad, lanes, threads=2):
+    with pytest.MonkeyPatch.context() as patch, int16.multiplying(True):
+        patch.setattr(cpu, "lanes", lanes)
+        patch.setattr(int16, "NARROWEST", 1)
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        return attention.gradients(grad, with_result=True)
+
+
+@given(
+    tokens=st.sampled_from([5, 96, 97, 301]),
+    share=st.sampled_from([0.1, 1]),
+    heads=st.sampled_from([(1, 1), (3, 1), (2, 2), (2, 3), (1, 5)]),
+    size=st.sampled_from([16, 48, 64, 96]),
+    window=st.sampled_from([None, 2, 7, 100]),
+    branching=st.sampled_from([0, 0.03, 0.5]),
+    magnitude=st.sampled_from([1e-12, 1, 1e6]),
+    lanes=st.sampled_from([8, cpu.lanes]),
+    threads=st.sampled_from([1, 2, 9]),
+)
+def test_in_int16_the_gradients_are_right_up_to_rounding(
+    tokens, share, heads, size, window, branching, magnitude, lanes, threads
+):
+    torch.manual_seed(0)
+    (key_heads, repeats), parents = heads, [-1, 0, *random_parents(tokens, branching)[2:]]
+    places = (torch.rand(tokens) < share).index_fill(0, torch.tensor(1), True).nonzero()[:, 0]
+    (query, grad), (key, value) = (torch.randn(2, tokens, key_heads * each, size) for each in (repeats, 1))
+    grad = magnitude * grad[places]
+    attention = Attention(query[places], key, value, spans_of(parents), places.int(), 0.3, window)
+    exact = [each.double().requires_grad_() for each in (query, key, value)]
+    expected = masked_attention(*exact, parents, window)[places]
+    of_query, *others = torch.autograd.grad(expected, exact, grad.double())
+    got = gradients_in_int16(attention, grad, lanes, threads)
+    for actual, right in zip(got, [of_query[places], *others, expected], strict=True):
+        assert (actual - right).norm() < 1e-3 * right.norm()
+
+
+@pytest.mark.parametrize("lanes", sorted({8, cpu.lanes}))
+def test_in_int16_no_sum_overflows_where_all_lines_point_one_way(lanes):
+    query, key, value = torch.ones(200, 8, 256), torch.ones(200, 1, 256), torch.ones(200, 1, 256)
+    attention = Attention(query, key, value, spans_of(range(-1, 199)), torch.arange(200).int(), 0.01, None)
+    *_, of_value, result = gradients_in_int16(attention, query, lanes)
+    torch.testing.assert_close(result, query, rtol=1e-3, atol=0)
+    expected = 8 * (1 / torch.arange(200, 0, -1)).cumsum(0).flip(0)
+    torch.testing.assert_close(of_value, expected[:, None, None].expand_as(value), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("lanes", sorted({8, cpu.lanes}))
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", range(4), ids=["query", "key", "value", "gradient"])
+def test_in_int16_a_value_that_is_not_finite_shows_in_the_gradient(place, bad, lanes):
+    *inputs, grad = tensors = torch.randn(4, 20, 1, 16)
+    tensors[place, 4, 0, 3] = bad
+    attention = Attention(*inputs, spans_of(range(-1, 19)), torch.arange(20).int(), 1.0, None)
+    assert not gradients_in_int16(attention, grad, lanes)[0].isfinite().all()
 
 
 def test_a_score_that_is_not_a_number_shows_in_the_result():

@@ -13,7 +13,7 @@ from burnish.model.backbone import Backbone, agree
 from burnish.model.chunked import Reduction, logps_of
 from burnish.model.family import below_the_head, text_body
 from burnish.model.head import Head, restricted
-from burnish.model.kernel import accelerate, token_logps
+from burnish.model.kernel import accelerate, int16, token_logps
 from burnish.model.replay import Replay
 from burnish.model.vocabulary import has_adapter
 
@@ -33,6 +33,8 @@ class LanguageModel:
         self._context: Context = contextlib.nullcontext
         self.replay: Replay | None = None
         """What the sampler has computed with the weights as they are."""
+        self.rounded = int16.RoundedWeights()
+        """The sampler's."""
         if self._head_is_separable():
             self.backbone.admit()
         else:
@@ -97,7 +99,13 @@ class LanguageModel:
         if self.replay:
             self.replay.find(batch)
         with self._context():
-            return self.backbone.states(batch, self.replay)
+            return self._states(batch, self.replay)
+
+    def _states(self, batch: Batch, replay: Replay | None) -> Tensor:
+        """The sampler's rounded weights give the same bits sooner. The head rounds its own, so that the check
+        of the sampler still meets one weight that the two do not share."""
+        with self.rounded.again() if replay and replay.is_current else contextlib.nullcontext():
+            return self.backbone.states(batch, replay)
 
     def _reduce(
         self, batch: Batch, reduction: Reduction, states: Tensor | None, only: list[int] | None
@@ -111,7 +119,7 @@ class LanguageModel:
                 return replay.logits(slots[tokens], *inputs)
 
         with self._context():
-            states = self.backbone.states(batch, replay) if states is None else states
+            states = self._states(batch, replay) if states is None else states
             states = states if only is None else states.index_select(0, batch.tensor(only))
             with self.backbone.autocast():
                 return self.head.reduce(states, reduction, recall)

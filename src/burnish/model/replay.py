@@ -62,6 +62,11 @@ class Replay:
         """The slots that hold the body's products, and those that hold the head's."""
         self._has_audit = False
 
+    @property
+    def is_current(self) -> bool:
+        """Whether the weights as they are have sampled."""
+        return bool(self._nodes)
+
     def forget(self) -> None:
         """Before any weight changes. The memory stays, so that the next step pays for no page faults."""
         self._nodes, self._filled, self._has_audit = {}, (set(), set()), False

@@ -9,7 +9,6 @@ import torch
 from burnish.groups import Completion
 from burnish.model import quantised
 from burnish.model.family import declared_end_ids, text_body
-from burnish.model.kernel.int16 import RoundedWeights
 from burnish.model.language_model import LanguageModel
 from burnish.rollout.draft import Draft, Ending, Request, Sampling
 from burnish.rollout.keeping import Keeper
@@ -49,7 +48,6 @@ class Engine:
         self._token_budget = token_budget
         self._is_quantised = bool(quantised.layers_of(model.module))
         self._trust = Trust()
-        self._rounded = RoundedWeights()
         self._lasting: Stepper | None = None
         self.usage: Usage | None = None
         """Of the latest rollout. The padded path has none."""
@@ -111,10 +109,10 @@ class Engine:
 
     @contextlib.contextmanager
     def _sampling(self) -> Iterator[None]:
-        head = self.model.head
+        head, rounded = self.model.head, self.model.rounded
         parts = filter(None, (text_body(self.model.module), head.projection))
         layers = (layer for part in parts for layer in part.modules())
-        with torch.no_grad(), self._backbone.autocast(), head.cast_once(), self._rounded.in_use(layers):
+        with torch.no_grad(), self._backbone.autocast(), head.cast_once(), rounded.in_use(layers):
             yield
 
     def _room_for_states(self, requests: list[Request], sampling: Sampling) -> tuple[int, int]:

@@ -72,6 +72,8 @@ class RoundedWeights:
         self._are_fixed = are_fixed
         """Then they are rounded only once."""
         self._copies: dict[Place, Tensor] = {}
+        self._sources: list[tuple[Tensor, int]] = []
+        """The weights, each with its count of changes when it was rounded."""
 
     def in_use(self, layers: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
         """Rounds the layers' weights as they are now. They must not change meanwhile."""
@@ -85,7 +87,13 @@ class RoundedWeights:
             if cpu.is_plain(weight) and 1 in weight.stride() and takes(*weight.shape)
         }
         self._copies = {place: _round(each, self._copies.get(place)) for place, each in weights.items()}
+        self._sources = [(each, each._version) for each in weights.values() if not each.is_inference()]
         return _with_rounded(self._copies)
+
+    def again(self) -> contextlib.AbstractContextManager[None]:
+        """The copies that were last in use, unless torch has seen a weight change since."""
+        are_current = is_on() and all(weight._version == version for weight, version in self._sources)
+        return _with_rounded(self._copies) if are_current else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

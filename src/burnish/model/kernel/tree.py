@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from burnish.model.kernel import cpu
+from burnish.model.kernel import cpu, int16
 
 NO_WINDOW = 2**31 - 1
 # Each share of the backward pass has its own copy of the keys' gradient.
@@ -62,7 +62,8 @@ class Attention(NamedTuple):
 
     def gradients(self, grad: Tensor, *, with_result: bool = False) -> list[Tensor]:
         """Of the query, the key and the value. The result may follow them, and costs less here."""
-        scalars = (min(torch.get_num_threads(), MOST_SHARES), *self._scalars())
+        in_int16 = int16.takes(width := self.query.shape[1] * self.query.shape[2], width)
+        scalars = (min(torch.get_num_threads(), MOST_SHARES), in_int16, *self._scalars())
         outputs = [torch.empty_like(each) for each in (self.query, self.key, self.value)]
         if with_result:
             outputs.append(torch.empty_like(self.query))

@@ -274,8 +274,9 @@ BINDING(attend_tree_backward) {
     ptrdiff_t lanes;
     TreeAttention t = {.out = NULL};
     TreeGradients g;
-    READ("n" TREE_FORMAT "O&O&O&O&|O&", &g.shares, TREE_FIELDS(t), AT(g.out), AT(g.query), AT(g.key), AT(g.value),
-         AT(t.out));
+    READ("np" TREE_FORMAT "O&O&O&O&|O&", &g.shares, &g.in_int16, TREE_FIELDS(t), AT(g.out), AT(g.query), AT(g.key),
+         AT(g.value), AT(t.out));
+    g.in_int16 &= lanes == 8 || has_vnni();
     if (!wide(lanes, t.size)->attend_tree_backward(t, g, threads)) return PyErr_NoMemory();
     Py_RETURN_NONE;
 }

@@ -21,4 +21,5 @@ typedef struct {
     const float *out;
     float *query, *key, *value;
     ptrdiff_t shares;
+    int in_int16; /* All products but the scores, whose errors an exponential would magnify. */
 } TreeGradients;
