@@ -2,6 +2,7 @@ from itertools import pairwise
 
 from hypothesis import given, strategies as st
 
+from burnish.data.chat.targets import shared_length
 from burnish.groups import Completion, Group, completions_of
 from burnish.model.packing import lay_out, micro_batches
 
@@ -33,6 +34,13 @@ def test_the_system_prompt_is_laid_out_once_a_batch_and_each_prompt_once_a_group
     assert tree.ids == [*system, 5, 6, 10, 7, 8, 13]
     assert tree.positions == [0, 1, 2, 3, 4, 5, 6, 4, 5, 6]
     assert places == [5, 6, 5, 8, 9]
+
+
+@given(st.sampled_from([0, 1, 127, 128, 129, 256, 300]), st.sampled_from([[], [1], [1] * 200]))
+def test_the_shared_length_of_long_texts(length, rest):
+    start = list(range(length))
+    assert shared_length(start + [2] * 150, start + rest, [*start, 3]) == length
+    assert shared_length(start + rest, start + rest) == length + len(rest)
 
 
 @given(groups, st.booleans())

@@ -103,17 +103,19 @@ def gradients_in_int16(attention, grad, lanes, threads=2):
     window=st.sampled_from([None, 2, 7, 100]),
     branching=st.sampled_from([0, 0.03, 0.5]),
     magnitude=st.sampled_from([1e-12, 1, 1e6]),
+    key_bias=st.sampled_from([0, 300]),
     lanes=st.sampled_from([8, cpu.lanes]),
     threads=st.sampled_from([1, 2, 9]),
 )
 def test_in_int16_the_gradients_are_right_up_to_rounding(
-    tokens, share, heads, size, window, branching, magnitude, lanes, threads
+    tokens, share, heads, size, window, branching, magnitude, key_bias, lanes, threads
 ):
     torch.manual_seed(0)
     (key_heads, repeats), parents = heads, [-1, 0, *random_parents(tokens, branching)[2:]]
     places = (torch.rand(tokens) < share).index_fill(0, torch.tensor(1), True).nonzero()[:, 0]
     (query, grad), (key, value) = (torch.randn(2, tokens, key_heads * each, size) for each in (repeats, 1))
     grad = magnitude * grad[places]
+    key[..., :4] += key_bias
     attention = Attention(query[places], key, value, spans_of(parents), places.int(), 0.3, window)
     exact = [each.double().requires_grad_() for each in (query, key, value)]
     expected = masked_attention(*exact, parents, window)[places]

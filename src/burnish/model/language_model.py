@@ -53,7 +53,7 @@ class LanguageModel:
 
     def keep_products(self, budget_bytes: float, in_int16: bool = False) -> None:
         """From now on, so much memory may hold what sampling computes. Forget it before a weight changes."""
-        body = text_body(self.module)
+        body, self.rounded = text_body(self.module), int16.RoundedWeights()
         self.replay = Replay(body, self.head.projection, budget_bytes, in_int16) if budget_bytes else None
 
     def share_vocabulary(self, other: "LanguageModel") -> None:

@@ -40,7 +40,10 @@ class Exchange:
 def shared_length(*sequences: list[int]) -> int:
     """Of the prefix that all the sequences have."""
     first, last = min(sequences), max(sequences)
-    return next((n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+    start, block = 0, 128  # Whole blocks of a long prompt compare far faster.
+    while start + block <= len(first) and first[start : start + block] == last[start : start + block]:
+        start += block
+    return next((n for n in range(start, len(first)) if first[n] != last[n]), len(first))
 
 
 def mark_text(renderer: Renderer, opening: str, rest: str, row: Row) -> Marked:

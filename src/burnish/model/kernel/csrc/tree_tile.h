@@ -153,6 +153,20 @@ INLINE Matrix chunk_of(const Tile *w, const float *array) {
     return (Matrix){array + (w->chunk.first * t->key_heads + w->head) * t->size, t->key_heads * t->size, 1};
 }
 
+/* A query's slopes sum to 0, so nothing that all keys share is in its gradient. But a large bias would be in the
+ * error of rounding. So this takes the mean of the first keys from `count` of the head's `keys`. */
+INLINE Matrix centred(const TreeAttention *t, float *to, Matrix keys, ptrdiff_t first, ptrdiff_t count) {
+    const ptrdiff_t averaged = min(CHUNK, t->keys);
+    for (ptrdiff_t k = 0; k < t->size; k += LANES) {
+        Vector mean = {0};
+        for (ptrdiff_t j = 0; j < averaged; j++) mean += load(starting_at(keys, j, k).data);
+        mean /= (float)averaged;
+        for (ptrdiff_t j = 0; j < count; j++)
+            store(to + j * t->size + k, load(starting_at(keys, first + j, k).data) - mean, false);
+    }
+    return (Matrix){to, t->size, 1};
+}
+
 /* Those that the chunk lies within. */
 INLINE const Rounded *rounded_keys(const Tile *w) {
     const TreeAttention *t = w->t;
@@ -162,7 +176,9 @@ INLINE const Rounded *rounded_keys(const Tile *w) {
     const ptrdiff_t count = min(CHUNK, t->keys - number * CHUNK);
     const Matrix values = starting_at(chunk_of(w, t->value), -before, 0);
     float *room = w->room_for_keys + 3 * number * each;
-    r->key_columns = round_columns(room, starting_at(chunk_of(w, t->key), -before, 0), t->size, count);
+    const Matrix keys = starting_at(chunk_of(w, t->key), -w->chunk.first, 0);
+    /* The values' room is still free. */
+    r->key_columns = round_columns(room, centred(t, room + each, keys, number * CHUNK, count), t->size, count);
     r->value_columns = round_columns(room + each, values, t->size, count);
     r->value_rows = round_rows(room + 2 * each, values, count, t->size);
     return r;
